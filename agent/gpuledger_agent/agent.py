@@ -2,6 +2,7 @@
 
     samplers -> recorder -> spool -> uplink -> session -> server
     instance metadata -> spot watcher -> notice file, and sender -> session -> server
+    server -> session -> poller -> jobs -> a keeper process for each; the watcher tells jobs too
 
 The spool is the only link between sampling and sending, so the network never delays a sample.
 Spot notices go around it, so a backlog never delays a notice.
@@ -10,6 +11,7 @@ Spot notices go around it, so a backlog never delays a notice.
 from __future__ import annotations
 
 import time
+from typing import TYPE_CHECKING
 
 from gpuledger_agent import aws, reports
 from gpuledger_agent.clock import uptime_ms
@@ -26,6 +28,9 @@ from gpuledger_agent.spot.watcher import Watcher
 from gpuledger_agent.state import State
 from gpuledger_agent.stopping import Stop
 from gpuledger_agent.uplink import Uplink
+
+if TYPE_CHECKING:
+    from gpuledger_agent.runs.poller import Poller
 
 FIRST_SAMPLE_PATIENCE = 2.0  # the first calls are the slowest
 STOP_PATIENCE = 2.0
@@ -44,18 +49,22 @@ class Agent:
         self._recorder = Recorder(spool, config.interval)
         session = Session(config, state, spool, self._recorder)
         self._sender = Sender(session)
+        self._poller = _poller(config, session, stop) if config.allow_runs else None
         self._watcher: Watcher | None = None
         if config.metadata_url:
-            # The sender comes first because it returns at once, and a disk may not.
+            # The file comes last because the others return at once, and a disk may not.
+            jobs = [self._poller.jobs] if self._poller else []
             self._watcher = Watcher(
                 aws.Metadata(config.metadata_url),
-                [self._sender, NoticeFile(config.state_dir / "notice.json")],
+                [*jobs, self._sender, NoticeFile(config.state_dir / "notice.json")],
             )
             self._watcher.start()
         self._host = HostSampler()
         self._gpus = GpuSampler(config.state_dir / "gpus.json")
         self._samples: list[reports.Sample] = []
         self._uplink = Uplink(session, spool, stop.request)
+        if self._poller:
+            self._poller.start()
 
     def run(self) -> None:
         interval = self._config.interval
@@ -74,6 +83,7 @@ class Agent:
         self._report()
         stopped = [
             self._uplink.stop(STOP_PATIENCE),
+            self._poller is None or self._poller.stop(STOP_PATIENCE),
             self._watcher is None or self._watcher.stop(STOP_PATIENCE),
             self._sender.stop(STOP_PATIENCE),
             self._gpus.close(STOP_PATIENCE),
@@ -95,3 +105,10 @@ class Agent:
         if samples:
             self._recorder.record(samples, self._watcher.health() if self._watcher else None)
             self._uplink.wake()
+
+
+def _poller(config: Config, session: Session, stop: Stop) -> Poller:
+    # Imported late, to spare the memory of hosts that run nothing.
+    from gpuledger_agent.runs.poller import Poller
+
+    return Poller(config, session, stop.request)

@@ -8,11 +8,21 @@ TOLERANCE_MS = 3_000
 # After a step back of up to this much, stamps crawl forward until the clock overtakes them.
 # A longer wait would leave the live view in the future, so then they step back too.
 MAX_CRAWL_MS = 60_000
+_YEAR_2000 = 946_684_800_000
 
 
 def uptime_ms() -> int:
     """Never steps, and on Linux keeps counting while the machine is suspended."""
     return time.clock_gettime_ns(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)) // 10**6
+
+
+def uptime() -> float:
+    return uptime_ms() / 1000
+
+
+def now_ms() -> int:
+    """The host's own clock, kept within the protocol's range even if it was never set."""
+    return max(time.time_ns() // 10**6, _YEAR_2000)
 
 
 class Clock:

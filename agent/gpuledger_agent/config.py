@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Callable, NamedTuple
 
 from gpuledger_agent import __version__, aws, limits
-from gpuledger_agent.transport import base_url, is_header_safe
+from gpuledger_agent.transport import base_url, is_header_safe, is_loopback
 
 
 class Config(NamedTuple):
@@ -23,6 +23,8 @@ class Config(NamedTuple):
     spool_bytes: int
     metadata_url: str | None
     """Set only by `--cloud aws`."""
+    allow_runs: bool
+    address: str | None
     check_only: bool
 
 
@@ -37,6 +39,12 @@ def parse(argv: Sequence[str] | None) -> Config:
         metadata_url = aws.metadata_url(os.environ) if args.cloud == "aws" else None
     except ValueError as error:
         parser.error(str(error))
+    in_clear = args.server.lower().startswith("http:") and not is_loopback(args.server)
+    if args.allow_runs and in_clear and not args.allow_runs_over_http:
+        parser.error(
+            "--allow-runs needs an https:// server, or anyone on the network could run commands"
+            " here. On a network that you trust, add --allow-runs-over-http"
+        )
     return Config(
         server=args.server,
         token=token or None,
@@ -46,6 +54,8 @@ def parse(argv: Sequence[str] | None) -> Config:
         send_every=args.send_every,
         spool_bytes=int(args.spool_mb * 1_000_000),
         metadata_url=metadata_url,
+        allow_runs=args.allow_runs,
+        address=args.address,
         check_only=args.check,
     )
 
@@ -88,6 +98,17 @@ def _parser() -> argparse.ArgumentParser:
         help="disk space for reports while the server is away (default: 250)",
     )
     add("--cloud", choices=["aws"], help="attach this host to its EC2 instance on the server")
+    add("--allow-runs", action="store_true", help="run the jobs that the server gives this host")
+    add(
+        "--allow-runs-over-http",
+        action="store_true",
+        help="let --allow-runs work with a server that is not HTTPS",
+    )
+    add(
+        "--address",
+        type=_address,
+        help="where a run's other nodes reach this host (default: its address towards the server)",
+    )
     add("--check", action="store_true", help="check the flags and exit, contacting nothing")
     add("--version", action="version", version=f"%(prog)s {__version__}")
     return parser
@@ -112,6 +133,12 @@ def _name(text: str) -> str:
     if not 1 <= len(text.strip()) <= 200:
         raise argparse.ArgumentTypeError("must have 1 to 200 characters")
     return text.strip()
+
+
+def _address(text: str) -> str:
+    if not limits.address(text) or text.count(":") == 1:
+        raise argparse.ArgumentTypeError("must be a host name or an IP address, with no port")
+    return text
 
 
 def _number(low: float, high: float) -> Callable[[str], float]:

@@ -37,11 +37,11 @@ import gpuledger_agent.__main__
 
 @functools.cache
 def single_file() -> bytes:
-    """A zipapp of the agent and pynvml. The same sources always give the same bytes."""
+    """A zipapp of the agent, gpuledger_torch and pynvml. The same sources give the same bytes."""
     binding = importlib.metadata.distribution("nvidia-ml-py").locate_file("pynvml.py")
     # pynvml goes in unchanged, so it opens with NVIDIA's copyright and licence notice.
     members = {"__main__.py": _MAIN, "pynvml.py": Path(str(binding)).read_bytes()}
-    for path in _PACKAGE.rglob("*.py"):
+    for path in [*_PACKAGE.rglob("*.py"), *_PACKAGE.with_name("gpuledger_torch").rglob("*.py")]:
         if path != Path(__file__):
             members[path.relative_to(_PACKAGE.parent).as_posix()] = path.read_bytes()
     buffer = io.BytesIO()

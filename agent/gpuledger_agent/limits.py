@@ -37,5 +37,9 @@ def uuid(value: str | None) -> str | None:
     return re.sub(r"[^A-Za-z0-9_.:-]", "_", value)[:100] if value else None
 
 
+def address(value: str) -> str:
+    return value if re.fullmatch(r"[A-Za-z0-9_.:-]{1,200}", value) else ""
+
+
 def problem(code: str, message: str) -> Json:
     return {"code": code, "message": text(message, 1000)}

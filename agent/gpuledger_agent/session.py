@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+from collections.abc import Iterator
 
 from gpuledger_agent import aws
 from gpuledger_agent.config import Config
@@ -18,6 +19,8 @@ from gpuledger_agent.transport import Endpoint, Reply, is_header_safe, is_loopba
 log = logging.getLogger(__name__)
 
 NOTICE_TIMEOUT = 5.0
+POLL_TIMEOUT = 15.0
+MAX_ORDERS_BYTES = 16 * 1024 * 1024
 HOW_TO_ENROL = "Give --token or set GPULEDGER_TOKEN; the server's Add a host page makes one."
 _STATUSES = {
     "awaiting_approval": " An admin must approve it under Settings > Hosts.",
@@ -35,6 +38,12 @@ class Session:
         self._identity: aws.Identity | None = None
         self._must_enrol = state.credential is None
         self._just_revoked = False
+
+    @property
+    def is_enrolled(self) -> bool:
+        # Until the instance is identified, the credential may be one that came with an image.
+        identified = self._identity is not None or not self._config.metadata_url
+        return identified and not self._must_enrol
 
     def open(self) -> None:
         """Do whatever is left to do before a report can be sent; usually nothing."""
@@ -72,8 +81,7 @@ class Session:
 
         Safe on any thread, because it leaves enrolment to `open` and changes nothing.
         """
-        # Until the instance is identified, the credential may be one that came with an image.
-        if self._identity is None or self._must_enrol:
+        if not self.is_enrolled:
             raise Unavailable("This host is not enrolled yet.")
         body = json.dumps(notice._asdict()).encode()
         reply = self._post("/api/v1/agent/notices/", self._state.credential, body, NOTICE_TIMEOUT)
@@ -82,6 +90,18 @@ class Session:
         if reply.status == 400 and reply.json is not None:
             return reply.detail
         raise reply.unexpected()
+
+    def poll(self, body: bytes) -> Reply:
+        """Ask about jobs. Like `announce`, it is safe on any thread."""
+        headers = _headers(self._state.credential)
+        path = "/api/v1/agent/jobs/"
+        return self._server.request("POST", path, headers, body, POLL_TIMEOUT, MAX_ORDERS_BYTES)
+
+    def download(self, path: str) -> Iterator[bytes]:
+        """Safe on any thread."""
+        if not self.is_enrolled:
+            raise Unavailable("This host is not enrolled yet.")
+        return self._server.download(path, {"Authorization": f"Bearer {self._state.credential}"})
 
     def _revoked(self, reply: Reply) -> None:
         refusal = f"The server no longer accepts this host's credential. {reply.detail}"
@@ -135,9 +155,12 @@ class Session:
     def _post(
         self, path: str, bearer: str | None, body: bytes, timeout: float | None = None
     ) -> Reply:
-        headers = {
-            "Authorization": f"Bearer {bearer}",
-            "Content-Type": "application/json",
-            "Accept": "application/json",
-        }
-        return self._server.request("POST", path, headers, body, timeout)
+        return self._server.request("POST", path, _headers(bearer), body, timeout)
+
+
+def _headers(bearer: str | None) -> dict[str, str]:
+    return {
+        "Authorization": f"Bearer {bearer}",
+        "Content-Type": "application/json",
+        "Accept": "application/json",
+    }

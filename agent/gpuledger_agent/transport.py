@@ -8,13 +8,14 @@ import ipaddress
 import json
 import ssl
 import urllib.request
+from collections.abc import Iterator
 from email.utils import mktime_tz, parsedate_tz
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from gpuledger_agent import __version__
 from gpuledger_agent.clock import uptime_ms
-from gpuledger_agent.errors import Unavailable
+from gpuledger_agent.errors import Final, Unavailable
 from gpuledger_agent.limits import Json
 
 _MAX_REPLY_BYTES = 1024 * 1024
@@ -91,16 +92,40 @@ class Endpoint:
         headers: dict[str, str],
         body: bytes | None = None,
         timeout: float | None = None,
+        limit: int = _MAX_REPLY_BYTES,
     ) -> Reply:
         url = self.url + path
         request = urllib.request.Request(url, body, headers, method=method)
         asked = uptime_ms()
+        with self._open(request, timeout) as response:
+            content = response.read(limit)
+        return Reply(url, response.status, response.headers, content, asked, uptime_ms())
+
+    def download(self, path: str, headers: dict[str, str]) -> Iterator[bytes]:
+        """A body in pieces. Raises Final if the server itself says that it has none to give."""
+        url = self.url + path
+        with self._open(urllib.request.Request(url, headers=headers)) as response:
+            if response.status != 200:
+                content = response.read(_MAX_REPLY_BYTES)
+                reply = Reply(url, response.status, response.headers, content, 0, 0)
+                if reply.status in (403, 404, 410) and reply.json is not None:
+                    raise Final(reply.detail)
+                raise reply.unexpected()
+            while piece := response.read(64 * 1024):
+                yield piece
+            if response.length:
+                raise Unavailable(f"The download of {url} was cut short.")
+
+    @contextlib.contextmanager
+    def _open(
+        self, request: urllib.request.Request, timeout: float | None = None
+    ) -> Iterator[http.client.HTTPResponse]:
         try:
             with self._opener.open(request, timeout=timeout or self._timeout) as response:
-                content = response.read(_MAX_REPLY_BYTES)
+                yield response
         except (OSError, http.client.HTTPException) as error:
-            raise Unavailable(f"Cannot reach {url}: {getattr(error, 'reason', error)}.") from error
-        return Reply(url, response.status, response.headers, content, asked, uptime_ms())
+            reason = getattr(error, "reason", error)
+            raise Unavailable(f"Cannot reach {request.full_url}: {reason}.") from error
 
 
 def base_url(text: str) -> str:

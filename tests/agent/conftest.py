@@ -1,6 +1,7 @@
 import pytest
 
 from tests.agent.harness import TOKEN, Agent, Server, environment, impatient_command
+from tests.agent.scheduler import Scheduler
 from tests.support.nvml import Standin
 
 
@@ -62,9 +63,27 @@ def start(tmp_path, state_dir, server, gpus):
 
 
 @pytest.fixture
+def scheduler(server, tmp_path):
+    scheduler = Scheduler(server, tmp_path)
+    yield scheduler
+    scheduler.kill_what_is_left()
+
+
+@pytest.fixture
+def runner(scheduler, start):
+    """Start an agent that allows runs. `settings` replaces constants of `runs.jobs`."""
+
+    def runner(*flags, settings=None, **options):
+        first = f"from gpuledger_agent.runs import jobs; vars(jobs).update({settings or {}})"
+        return start("--allow-runs", *flags, **{"command": impatient_command(first), **options})
+
+    return runner
+
+
+@pytest.fixture
 def on_ec2(start):
-    def on_ec2(metadata, env=(), **options):
+    def on_ec2(metadata, *flags, env=(), **options):
         env = {"AWS_EC2_METADATA_SERVICE_ENDPOINT": f"{metadata.url}/", **dict(env)}
-        return start("--cloud", "aws", env=env, **options)
+        return start("--cloud", "aws", *flags, env=env, **options)
 
     return on_ec2

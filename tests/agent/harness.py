@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,22 +15,32 @@ from pathlib import Path
 import msgspec
 
 from fleet.telemetry import protocol
+from training import protocol as runs
 
 AGENT_SOURCE = Path(__file__).parents[2] / "agent"
 TOKEN = "enrolment-token"
 ENROLL, REPORTS = "/api/v1/agent/enroll/", "/api/v1/agent/reports/"
 NOTICES = "/api/v1/agent/notices/"
-BODIES = {ENROLL: protocol.Enrollment, REPORTS: protocol.Delivery, NOTICES: protocol.Notice}
+JOBS = "/api/v1/agent/jobs/"
+BODIES = {
+    ENROLL: protocol.Enrollment,
+    REPORTS: protocol.Delivery,
+    NOTICES: protocol.Notice,
+    JOBS: runs.Poll,
+}
 
 # The real command, with its long waits shortened.
 IMPATIENT = """
 import sys
 from gpuledger_agent import agent, cli, uplink
 from gpuledger_agent.nvml import sampler, worker
+from gpuledger_agent.runs import download, poller
 from gpuledger_agent.spot import sender, watcher
 agent.STOP_PATIENCE, sampler.RETRY_INIT_AFTER, worker.HUNG_AFTER = 1.0, 0.2, 1.5
 uplink.FIRST_RETRY, uplink.LONGEST_RETRY = 0.05, 0.2
 watcher.POLL_EVERY, sender.FIRST_RETRY, sender.LONGEST_RETRY = 0.05, 0.05, 0.2
+poller.FIRST_RETRY, poller.LONGEST_RETRY, poller.LOOK_EVERY = 0.05, 0.2, 0.05
+download.FIRST_RETRY, download.LONGEST_RETRY = 0.05, 0.2
 sys.exit(cli.main())
 """
 
@@ -55,6 +66,15 @@ def environment(home):
     }
 
 
+def oldest_python():
+    """3.9 where there is one. Otherwise only its grammar is checked."""
+    candidates = [shutil.which("python3.9"), *Path.home().glob(".pyenv/versions/3.9*/bin/python")]
+    for python in filter(None, candidates):
+        if subprocess.run([python, "-V"], capture_output=True).returncode == 0:
+            return str(python)
+    return sys.executable
+
+
 class Agent:
     def __init__(self, command, env, log_path):
         self._log_path = log_path
@@ -75,8 +95,8 @@ class Agent:
         return self.status()
 
 
-def impatient_command():
-    return [sys.executable, "-c", IMPATIENT]
+def impatient_command(first=""):
+    return [sys.executable, "-c", first + IMPATIENT]
 
 
 class Server:
@@ -84,6 +104,7 @@ class Server:
 
     def __init__(self, tls=None):
         self.intercept = lambda path, body: None
+        self.about_jobs = lambda path, body: (404, "<h1>No</h1>")  # like an older server
         self.clock_ahead = 0
         self.downloads = {}
         self.requests = []
@@ -149,6 +170,9 @@ class Server:
             return self._store(bearer, body.reports)
         if path == NOTICES:
             return self._store_notice(bearer, body)
+        if path.startswith(JOBS):
+            known = bearer in self.credentials
+            return self.about_jobs(path, body) if known else (401, {"detail": "Who is this?"})
         if bearer != TOKEN:
             return 401, {"detail": "This enrolment token has expired."}
         if path == ENROLL:

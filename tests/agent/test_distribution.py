@@ -6,28 +6,18 @@ import stat
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
 from gpuledger_agent import distribution
 from gpuledger_agent.errors import EXIT_FINAL
-from tests.agent.harness import TOKEN, environment
+from tests.agent.harness import TOKEN, environment, oldest_python
 from tests.support.needs import need
 
 DOWNLOAD = "/agent/gpuledger-agent.pyz"
 PROGRAM = "usr/local/bin/gpuledger-agent"
 SETTINGS = "etc/gpuledger-agent.env"
 UNIT = "etc/systemd/system/gpuledger-agent.service"
-
-
-def oldest_python():
-    """3.9 where there is one. Otherwise only its grammar is checked, by the test below."""
-    candidates = [shutil.which("python3.9"), *Path.home().glob(".pyenv/versions/3.9*/bin/python")]
-    for python in filter(None, candidates):
-        if subprocess.run([python, "-V"], capture_output=True).returncode == 0:
-            return str(python)
-    return sys.executable
 
 
 def test_the_single_file_runs_on_a_python_with_nothing_installed(start, server, tmp_path):

@@ -1,0 +1,57 @@
+"""Downloads a job's uploaded code, on a thread of its own so that polls go on meanwhile."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import threading
+import time
+
+from gpuledger_agent import files
+from gpuledger_agent.errors import Final, Unavailable
+from gpuledger_agent.runs.job import Job
+from gpuledger_agent.session import Session
+
+log = logging.getLogger(__name__)
+
+MAX_BYTES = 50 * 1024 * 1024
+FIRST_RETRY, LONGEST_RETRY = 0.5, 15.0
+
+
+def start(session: Session, job: Job) -> None:
+    if job.awaited_upload:
+        threading.Thread(target=_run, args=(session, job), name="download", daemon=True).start()
+
+
+def _run(session: Session, job: Job) -> None:
+    delay, logged = FIRST_RETRY, ""
+    while job.has_keeper():
+        try:
+            _download(session, job)
+        except Unavailable as error:
+            if str(error) != logged:
+                log.warning("%s Will try again.", error)
+                logged = str(error)
+            time.sleep(delay)
+            delay = min(2 * delay, LONGEST_RETRY)
+            continue
+        except (Final, OSError) as error:
+            job.tell(problem=f"The uploaded code could not be fetched. {error}"[:500])
+        else:
+            job.tell(has_code=True)
+            files.remove(job.folder / "upload")
+        return
+
+
+def _download(session: Session, job: Job) -> None:
+    digest, size = hashlib.sha256(), 0
+    # In place, since the keeper has it open. Not emptied, in case the keeper is already reading.
+    with (job.folder / "code").open("r+b") as file:
+        for piece in session.download(f"/api/v1/agent/jobs/{job.id}/code/"):
+            size += file.write(piece)
+            digest.update(piece)
+            if size > MAX_BYTES:
+                raise Final(f"It is larger than {MAX_BYTES >> 20} MB.")
+        file.truncate()
+    if digest.hexdigest() != job.awaited_upload:
+        raise Final("Its SHA-256 is not that of the code that was submitted.")

@@ -1,0 +1,169 @@
+"""This host's jobs, brought into line with the server's orders and with spot notices."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import random
+import shutil
+import time
+from pathlib import Path
+
+from gpuledger_agent.clock import uptime
+from gpuledger_agent.errors import Unavailable
+from gpuledger_agent.keeper.outcome import STOPS
+from gpuledger_agent.keeper.output import LONGEST_EVENT
+from gpuledger_agent.limits import Json
+from gpuledger_agent.runs import download, environment, network
+from gpuledger_agent.runs.job import STREAMS, Job
+from gpuledger_agent.runs.keepers import Keepers
+from gpuledger_agent.runs.orders import JOB_ID, Order
+from gpuledger_agent.session import Session
+from gpuledger_agent.spot.notices import INTERRUPTION, WARNING_MS, Notice
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 300.0  # from a request to stop until SIGTERM
+TERMINATE_SECONDS = 30.0  # from SIGTERM until SIGKILL
+# Before a spot deadline: once from SIGTERM until SIGKILL, and again to tell the server.
+LAST_SECONDS = 5.0
+STRAY_PATIENCE = 60.0
+REMEMBER_DAYS = 30
+MAX_JOBS = 256
+# However JSON escapes it, a poll stays under the 1 MB that proxies commonly allow.
+POLL_BYTES = 128 * 1024
+
+
+class Jobs:
+    """`noticed` and `cleared` are for the spot watcher's thread, and the rest for the poller's."""
+
+    def __init__(self, state_dir: Path, session: Session) -> None:
+        self._folder = state_dir / "jobs"
+        self._session = session
+        self._keepers = Keepers(state_dir)
+        self._leave_by: float | None = None
+        self._dying: dict[str, Job] = {}
+        self._orphaned_at: dict[str, float] = {}
+        found = (Job(path) for path in self._folder.glob("*") if JOB_ID.fullmatch(path.name))
+        self._jobs = {job.id: job for job in found if not job.is_forgotten}
+        for job in self._jobs.values():
+            download.start(session, job)
+
+    def __len__(self) -> int:
+        return len(self._jobs) + len(self._dying)
+
+    @property
+    def running(self) -> bool:
+        return any(not job.ended for job in self._jobs.values())
+
+    def noticed(self, notice: Notice) -> None:
+        if notice.kind == INTERRUPTION:
+            # Bounded both ways, in case this host's clock is wrong.
+            left = min(notice.time / 1000 - time.time(), WARNING_MS / 1000) - LAST_SECONDS
+            self._leave_by = uptime() + max(left, 3 * LAST_SECONDS)
+        order = {"want": "leave", "by": self._leave_by} if self._leave_by else {"want": "save"}
+        for job in list(self._jobs.values()):
+            job.tell(**order)
+
+    def cleared(self, kind: str) -> None:
+        if kind == INTERRUPTION:
+            self._leave_by = None
+
+    def refresh(self) -> bool:
+        """Returns whether the server should hear of a change."""
+        changes = [self._refresh(job) for job in [*self._jobs.values(), *self._dying.values()]]
+        for job in [job for job in self._dying.values() if job.ended]:
+            job.forget()
+            del self._dying[job.id]
+            self._prune()
+        return any(changes)
+
+    def statuses(self) -> tuple[list[Json], bool]:
+        """Also returns whether there is more to send than fits."""
+        jobs = list(self._jobs.values())[:MAX_JOBS]
+        random.shuffle(jobs)  # so that no job's flood keeps another's log waiting
+        statuses, behind, left = [], False, POLL_BYTES
+        for job in jobs:
+            share = left // len(STREAMS)
+            status, more = job.status(share if share >= LONGEST_EVENT else 0)
+            sent = (status[name] for name in STREAMS if name in status)
+            left -= sum(stream["end"] - stream["start"] for stream in sent)
+            statuses.append(status)
+            behind = behind or more
+        return statuses, behind
+
+    def obey(self, orders: dict[str, Order], address: str, *, behind: bool) -> bool:
+        """Returns whether to poll again at once: for news, or for a backlog that is shrinking."""
+        for job_id in self._jobs.keys() - orders.keys():
+            self._dying[job_id] = self._jobs.pop(job_id)
+            self._dying[job_id].tell(want="kill")
+        hurry = self.refresh()
+        for job_id, order in orders.items():
+            if job_id not in self._jobs:
+                if self._dying:  # they may still hold its GPUs, and the server will ask again
+                    continue
+                self._accept(job_id, order, address)
+                hurry = True
+            job = self._jobs[job_id]
+            job.tell(want=order.want, deadline=order.deadline)
+            hurry = hurry or (behind and job.offsets != order.offsets)
+            job.offsets = order.offsets
+        return hurry
+
+    def _accept(self, job_id: str, order: Order, address: str) -> None:
+        job = self._jobs[job_id] = Job(self._folder / job_id)
+        if job.folder.exists():  # it has run, so it only says again how it ended
+            return
+        if order.want in ("stop", "kill"):
+            job.end("stopped", STOPS["stopped"])
+        elif order.spec is None:
+            job.end("lost", "This host has no record of the job.")
+        elif self._leave_by:
+            job.record(interrupted=True)
+            job.end("interrupted", STOPS["interrupted"])
+        else:
+            try:
+                self._start(job, order.spec, order.deadline, address)
+            except (Unavailable, OSError, LookupError, TypeError) as error:
+                log.error("Job %s could not start: %s.", job_id, error)
+                job.end("setup_failed", f"The agent could not start the job: {error}.")
+
+    def _start(self, job: Job, spec: Json, deadline: float, address: str) -> None:
+        port = spec["master_port"] or network.free_port()
+        message = {
+            "id": job.id,
+            "spec": spec,
+            "env": environment.for_job(spec, address, port),
+            "deadline": deadline,
+            "save_seconds": SAVE_SECONDS,
+            "terminate_seconds": TERMINATE_SECONDS,
+            "last_seconds": LAST_SECONDS,
+        }
+        with job.create(spec["upload_sha256"]) as files:
+            if spec["node_rank"] == 0:
+                job.record(port=port)
+            self._keepers.hand_over(message, files)
+        if self._leave_by:  # the notice came meanwhile
+            job.tell(want="leave", by=self._leave_by)
+        download.start(self._session, job)
+        log.info("Took job %s, attempt %s of run %s.", job.id, spec["attempt"], spec["run_id"])
+
+    def _refresh(self, job: Job) -> bool:
+        if job.ended:
+            return False
+        has_keeper = job.has_keeper()  # asked first, since a keeper records the exit and then goes
+        changed = job.refresh()
+        if not has_keeper and not job.ended:
+            since = self._orphaned_at.setdefault(job.id, uptime())
+            if not self._keepers.kill_strays(job.id) or uptime() > since + STRAY_PATIENCE:
+                del self._orphaned_at[job.id]
+                job.end("lost", "The host restarted, or the job's keeper was killed.")
+        if job.ended:
+            log.info("Job %s has ended: %s.", job.id, job.state["exit"]["outcome"])
+        return changed or job.ended
+
+    def _prune(self) -> None:
+        for mark in list(self._folder.glob("*/forgotten")):
+            with contextlib.suppress(OSError):
+                if time.time() - mark.stat().st_mtime > REMEMBER_DAYS * 86400:
+                    shutil.rmtree(mark.parent)

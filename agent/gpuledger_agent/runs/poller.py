@@ -1,0 +1,91 @@
+"""Tells the server how the jobs stand and takes its orders, on a thread of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import random
+import threading
+from typing import Callable
+
+from gpuledger_agent import limits
+from gpuledger_agent.clock import now_ms, uptime
+from gpuledger_agent.config import Config
+from gpuledger_agent.errors import Unavailable
+from gpuledger_agent.runs import network, orders
+from gpuledger_agent.runs.jobs import Jobs
+from gpuledger_agent.session import Session
+from gpuledger_agent.stopping import Stop
+
+log = logging.getLogger(__name__)
+
+BUSY_EVERY, IDLE_EVERY = 2.0, 5.0
+LOOK_EVERY = 0.2  # at the jobs, for a change that should not wait
+BACKLOG_EVERY = 0.05
+FIRST_RETRY, LONGEST_RETRY = 1.0, 10.0
+ADDRESS_EVERY = 300.0
+
+
+class Poller:
+    def __init__(self, config: Config, session: Session, fail: Callable[[Exception], None]) -> None:
+        self.jobs = Jobs(config.state_dir, session)
+        self._config, self._session, self._fail = config, session, fail
+        self._address, self._address_until = "", 0.0
+        self._delay, self._logged = 0.0, ""
+        self._stop = Stop()
+        self._thread = threading.Thread(target=self._run, name="jobs", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self, patience: float) -> bool:
+        """The jobs carry on. Returns False if a poll is still under way."""
+        self._stop.request()
+        self._thread.join(patience)
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        try:
+            due = rest = 0.0
+            while not self._stop.requested_within(rest):
+                changed = self.jobs.refresh()
+                if uptime() >= due or (changed and not self._delay):
+                    if self.jobs.running:
+                        self._mark_needed()
+                    wait = self._poll() if self._session.is_enrolled else LOOK_EVERY
+                    due = uptime() + wait
+                rest = max(0.0, min(due - uptime(), LOOK_EVERY if self.jobs else IDLE_EVERY))
+        except Exception as error:
+            self._fail(error)
+
+    def _poll(self) -> float:
+        """Returns the time until the next."""
+        if uptime() >= self._address_until:
+            self._address = self._config.address or network.own_address(self._config.server)
+            self._address_until = uptime() + ADDRESS_EVERY
+        statuses, behind = self.jobs.statuses()
+        poll = {"time": now_ms(), "address": limits.address(self._address), "jobs": statuses}
+        try:
+            wanted = orders.parse(self._session.poll(json.dumps(poll).encode()))
+        except Unavailable as error:
+            return self._back_off(error)
+        if self._logged:
+            log.info("The server is answering about jobs again.")
+        self._delay, self._logged = 0.0, ""
+        self._mark_needed()
+        if self.jobs.obey(wanted, self._address, behind=behind):
+            return BACKLOG_EVERY
+        return min(BUSY_EVERY if self.jobs else IDLE_EVERY, self._config.send_every)
+
+    def _back_off(self, error: Unavailable) -> float:
+        if str(error) != self._logged:
+            log.warning("%s Any jobs carry on, and the agent will ask again.", error)
+            self._logged = str(error)
+        self._delay = min(2 * self._delay, LONGEST_RETRY) or FIRST_RETRY
+        return max(self._delay * random.uniform(0.5, 1), error.retry_after)
+
+    def _mark_needed(self) -> None:
+        """A launched machine switches itself off when this file grows old."""
+        with contextlib.suppress(OSError):
+            (self._config.state_dir / "needed").touch()
