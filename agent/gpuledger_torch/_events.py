@@ -1,0 +1,150 @@
+"""Progress, as lines of JSON for the agent to pass on. Nothing here raises or holds the loop up."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import json
+import logging
+import math
+import os
+import queue
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+log = logging.getLogger("gpuledger_torch")
+
+STEP_EVERY_SECONDS = 1
+FLUSH_SECONDS = 5
+MAX_WAITING = 1000
+# The server drops an event that goes beyond these.
+MAX_METRICS, MAX_NAME, MAX_TEXT = 50, 200, 1000
+
+
+def numbers(metrics: Any) -> dict[str, float]:
+    """Those of the metrics that are single numbers. This waits for any that are on a GPU."""
+    found = {}
+    for name, value in metrics.items() if isinstance(metrics, Mapping) else ():
+        with contextlib.suppress(Exception):
+            if not isinstance(value, (str, bytes)):
+                found[str(name)] = float(value.item() if torch.is_tensor(value) else value)
+    return found
+
+
+class Reporter:
+    def __init__(self, job_dir: Path | None, total_steps: int | None) -> None:
+        self._file = _EventFile(job_dir / "events.jsonl") if job_dir else None
+        self._total = total_steps
+        self._phases: list[str] = []
+        self._step = 0
+        self._unsent: tuple[float, Any] | None = None  # when the step ended, and its metrics
+        self._since: tuple[int, float] | None = None  # the step and time that the mean starts at
+        self._due = -math.inf
+        self._paused = 0.0
+        self._process = os.getpid()
+        if self._file:
+            atexit.register(self.flush)
+
+    def resumed(self, step: int) -> None:
+        self._step, self._unsent = step, None
+        self._since = (step, time.monotonic() - self._paused)
+        self._send("resumed", total=self._total)
+
+    def step(self, step: int, metrics: Any) -> None:
+        self._step = step
+        if self._file:
+            now = time.monotonic()
+            self._unsent = (now - self._paused, metrics)
+            if now >= self._due:
+                self.send_step()
+
+    def checkpoint(self, step: int, address: str, size_mib: int) -> None:
+        log.info("Saved %s", address)
+        self._send("checkpoint", address, step=step, size_mib=size_mib)
+
+    def warn(self, text: str) -> None:
+        log.warning("%s", text)
+        self._send("warning", text)
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        began = time.monotonic()
+        self._phases.append(name)
+        self._send("phase", name)
+        try:
+            yield
+        finally:
+            self._phases.pop()
+            self._send("phase", self._phases[-1] if self._phases else "")
+            if not self._phases:
+                self._paused += time.monotonic() - began
+
+    def flush(self) -> None:
+        if self._file and os.getpid() == self._process:
+            self.send_step()
+            self._file.flush()
+
+    def send_step(self) -> None:
+        if self._unsent is None:
+            return
+        (ended, metrics), self._unsent = self._unsent, None
+        mean = None
+        if self._since and self._step > self._since[0]:
+            mean = max(ended - self._since[1], 0) / (self._step - self._since[0])
+        self._since = (self._step, ended)
+        values = {
+            _clean(name, MAX_NAME): value if math.isfinite(value) else None
+            for name, value in list(numbers(metrics).items())[:MAX_METRICS]
+        }
+        self._send("step", total=self._total, step_seconds=mean, metrics=values)
+        self._due = time.monotonic() + STEP_EVERY_SECONDS
+
+    def _send(self, kind: str, text: str = "", **fields: Any) -> None:
+        if self._file:
+            event = {"kind": kind, "time": time.time_ns() // 10**6, "step": self._step, **fields}
+            self._file.append(json.dumps({**event, "text": _clean(text, MAX_TEXT)}))
+
+
+def _clean(text: str, limit: int) -> str:
+    return text.replace("\0", "")[:limit].encode(errors="replace").decode()
+
+
+class _EventFile:
+    """Written by a thread, since even a short append can hang on a disk that is busy syncing."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._waiting: queue.SimpleQueue[str | threading.Event] = queue.SimpleQueue()
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=self._drain, name="gpuledger-events", daemon=True).start()
+
+    def append(self, line: str) -> None:
+        if self._waiting.qsize() < MAX_WAITING:
+            self._waiting.put(line)
+
+    def flush(self) -> None:
+        written = threading.Event()
+        self._waiting.put(written)
+        written.wait(FLUSH_SECONDS)
+
+    def _drain(self) -> None:
+        failing = False
+        while True:
+            item = self._waiting.get()
+            if isinstance(item, threading.Event):
+                item.set()
+                continue
+            try:
+                with self._path.open("ab") as file:
+                    # A write that failed may have left half a line.
+                    file.write(b"\n" * failing + item.encode() + b"\n")
+                failing = False
+            except OSError as error:
+                if not failing:
+                    log.warning("Training goes on, but its progress is not reported: %s", error)
+                failing = True

@@ -1,0 +1,74 @@
+"""What this process has been asked to do at its next step, by the agent or by a signal."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from enum import IntEnum
+from pathlib import Path
+
+from gpuledger_torch._signals import Inbox
+
+
+class Want(IntEnum):
+    """Among ranks, the greatest wins."""
+
+    NOTHING = 0
+    SAVE = 1
+    TERMINATE = 2
+    STOP = 3
+
+
+EXIT_STATUS = {Want.TERMINATE: 143, Want.STOP: 75}
+VERBS = {b"save": Want.SAVE, b"stop": Want.STOP}
+
+
+class Requests:
+    def __init__(self, job_dir: Path | None) -> None:
+        self._job_dir = job_dir
+        self._path = str(job_dir / "request") if job_dir else None
+        self._signals = Inbox()
+        self._serial = -1
+        self._asked = Want.NOTHING
+
+    def listen(self) -> bool:
+        """Returns whether signals are heard too."""
+        heard = self._signals.open()
+        if self._job_dir:
+            with contextlib.suppress(OSError):
+                (self._job_dir / "listening").touch()
+        return heard
+
+    def close(self) -> bool:
+        """Returns whether a SIGTERM was left unanswered."""
+        self._signals.close()
+        unanswered, self._signals.terminate = self._signals.terminate, False
+        return unanswered
+
+    def pending(self) -> Want:
+        self._read_file()
+        if self._signals.terminate:
+            return max(self._asked, Want.TERMINATE)
+        return max(self._asked, Want.SAVE) if self._signals.save else self._asked
+
+    def settle(self, agreed: Want) -> None:
+        """Drop what the coming checkpoint answers, even if another rank saw the request first."""
+        self._read_file()
+        self._signals.save = False
+        if agreed in EXIT_STATUS:
+            self._signals.terminate = False
+        if agreed in EXIT_STATUS or self._asked == Want.SAVE:
+            self._asked = Want.NOTHING
+
+    def _read_file(self) -> None:
+        # Every step comes here, and `access` is far cheaper than an exception.
+        if not self._path or not os.access(self._path, os.R_OK):
+            return
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                verb, serial = os.read(descriptor, 64).split()
+            finally:
+                os.close(descriptor)
+            if int(serial) > self._serial:
+                self._asked, self._serial = max(self._asked, VERBS[verb]), int(serial)
