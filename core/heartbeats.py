@@ -3,6 +3,7 @@ from datetime import datetime, timedelta
 from core.models import Heartbeat
 
 METER = "meter"
+WEB = "web"
 STALE_AFTER = timedelta(seconds=30)
 
 
@@ -19,3 +20,11 @@ def beat(name: str, now: datetime) -> Heartbeat:
 
 def last_beat(name: str) -> datetime | None:
     return Heartbeat.objects.filter(name=name).values_list("at", flat=True).first()
+
+
+def up_for(now: datetime) -> timedelta:
+    """How long agents have been able to reach us and be heard. Only then is silence their fault."""
+    beats = list(Heartbeat.objects.filter(name__in=(METER, WEB)))
+    if not beats or any(now - heartbeat.at > STALE_AFTER for heartbeat in beats):
+        return timedelta(0)
+    return now - max(heartbeat.resumed_at for heartbeat in beats)

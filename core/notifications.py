@@ -50,7 +50,7 @@ def notify(items: Sequence[attention.Item]) -> None:
     """One mail for each set of recipients, so that a rack that goes dark is not fifty mails."""
     by_recipients = defaultdict(list)
     for item in items:
-        by_recipients[_recipients(item)].append(item)
+        by_recipients[recipients_for(item.owner, item.team_id)].append(item)
         webhooks.queue(item.title, item.detail, item.url)
     for recipients, theirs in by_recipients.items():
         # Unlike a budget alert, this would be stale news by the time a mail server is set.
@@ -62,12 +62,12 @@ def notify(items: Sequence[attention.Item]) -> None:
             )
 
 
-def _recipients(item: attention.Item) -> tuple[str, ...]:
+def recipients_for(owner: str, team_id: int | None) -> tuple[str, ...]:
     """The owner if they are a user, or else the team, or else the admins. Never a stranger."""
     reachable = User.objects.filter(is_active=True).exclude(email="")
     for wanted in (
-        item.owner and Q(username__iexact=item.owner) | Q(email__iexact=item.owner),
-        item.team_id and Q(teams=item.team_id),
+        owner and Q(username__iexact=owner) | Q(email__iexact=owner),
+        team_id and Q(teams=team_id),
         Q(role=Role.ADMIN),
     ):
         if wanted and (found := set(reachable.filter(wanted).values_list("email", flat=True))):

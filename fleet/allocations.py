@@ -30,6 +30,7 @@ def allocate(
     purpose: str = "",
     host: Host | None = None,
     gpu_uuids: Sequence[str] = (),
+    owner: str = "",
     actor: audit.Actor,
 ) -> list[Allocation]:
     """Only GPUs that are named can be taken while something unallocated is using them."""
@@ -40,6 +41,8 @@ def allocate(
     now = timezone.now().replace(microsecond=0)
     gpus = Gpu.objects.in_fleet().with_state(now).exclude(host__instance=None)
     gpus = gpus.filter(Q(host=host) if host else Q(), Q(uuid__in=gpu_uuids) if gpu_uuids else Q())
+    if actor:  # a run's own machines end with it, so they are not for anyone else
+        gpus = gpus.exclude(host__instance__attempt__launch__run__gt="")
     if actor and not access.allows(actor, access.Can.ADMINISTER):
         gpus = gpus.filter(Q(host__instance__team=team) | Q(host__instance__team=None))
     usable = gpus.filter(state__in=WORKING_STATES, suspect="", host__drained_at=None)
@@ -50,7 +53,8 @@ def allocate(
         usable = usable.exclude(promised_ppm=0, state=GpuState.ALLOCATED)
     if not (grants := placement.place(need, _cards(list(usable)))):
         raise ValidationError(_why_not(need, gpus.count(), usable.count()))
-    payer = {"team": team, "purpose": teams.purpose_named(purpose), "owner": str(actor or "")[:100]}
+    owner = (owner or str(actor or ""))[:100]
+    payer = {"team": team, "purpose": teams.purpose_named(purpose), "owner": owner}
     made = Allocation.objects.bulk_create(
         Allocation(run=run, started_at=now, **payer, **vars(grant)) for grant in grants
     )
@@ -113,7 +117,8 @@ def preempt(allocation: Allocation, *, actor: audit.Actor) -> None:
         told = attention.Item(
             f"preempted:{allocation.pk}",
             f"{allocation.run} was preempted from {allocation.gpu}",
-            f"{actor or 'The system'} took the GPU back. Stop the job's processes there.",
+            f"{actor or 'The system'} took the GPU back. A run that GPU Ledger started saves "
+            "and moves by itself. Otherwise, stop the job's processes there.",
             allocation.gpu.get_absolute_url(),
             owner=allocation.owner,
             team_id=allocation.team_id,

@@ -121,6 +121,7 @@ class Order:
     spot: bool = False
     stop_on_interruption: bool = False
     max_price: Decimal | None = None
+    ends_on_shutdown: bool = False
 
 
 @dataclass(frozen=True)

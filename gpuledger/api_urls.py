@@ -21,6 +21,8 @@ from fleet.api import (
     launches,
     quotes,
 )
+from training.api import agents as job_agents
+from training.api import runs
 
 
 class Root(routers.APIRootView):
@@ -62,6 +64,7 @@ for prefix, resource in {
     "mail": organisation.Outbox,
     "opening-balances": entries.OpeningBalances,
     "rates": accounts.Rates,
+    "runs": runs.Runs,
     "teams": people.Teams,
     "usage": entries.Usage,
     "users": people.Users,
@@ -82,5 +85,7 @@ urlpatterns = [
     path("agent/enroll/", agents.Enroll.as_view(), name="enroll"),
     path("agent/reports/", agents.Reports.as_view(), name="reports"),
     path("agent/notices/", agents.Notices.as_view(), name="notices"),
+    path("agent/jobs/", job_agents.Jobs.as_view(), name="jobs"),
+    path("agent/jobs/<slug:key>/code/", job_agents.Code.as_view(), name="job_code"),
     re_path("", Missing.as_view(), name="missing"),
 ]

@@ -22,6 +22,7 @@ _TASKS = {
         "core.wake_due",
         "fleet.sweep_machines",
         "core.notify_problems",
+        "training.schedule",
     ],
     "mail": ["core.deliver_mail"],
     "cloud": ["fleet.sync_region", "fleet.advance_launch", "fleet.advance_action"],
@@ -40,6 +41,7 @@ WAITING_QUEUES = ("cloud", "events", "commands")
 
 _SECONDS_BETWEEN = {
     "billing.meter": 2,
+    "training.schedule": 2,
     "fleet.ingest": 5,
     "fleet.wake_due": 2,
     "fleet.sweep_machines": 15,

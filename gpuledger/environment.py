@@ -13,6 +13,7 @@ from urllib.parse import SplitResult, urlsplit
 from django.core.exceptions import ImproperlyConfigured
 
 LOOPBACK_NAMES = ["localhost", "127.0.0.1", "[::1]"]
+_KEYS = ("GPULEDGER_SECRET_KEY", "GPULEDGER_RUN_SECRETS_KEY")
 _LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 
 
@@ -34,9 +35,9 @@ def prepare_data_folder() -> Path:
     return folder
 
 
-def secret_key(folder: Path) -> str:
+def secret_key(folder: Path, name: str = "secret_key") -> str:
     """The folder's key, made on first use. Processes that start together agree on one."""
-    path = folder / "secret_key"
+    path = folder / name
     try:
         if not path.exists():
             with tempfile.NamedTemporaryFile("w", dir=folder) as draft, suppress(FileExistsError):
@@ -84,6 +85,13 @@ def number(name: str, default: float, most: float = 100_000) -> float:
     )
 
 
+def switch(name: str) -> bool:
+    text = os.environ.get(name, "").lower()
+    if text not in ("", "0", "false", "no", "1", "true", "yes"):
+        raise ImproperlyConfigured(f"{name} is {text!r}. Give true or false.")
+    return text in ("1", "true", "yes")
+
+
 def log_level() -> str:
     text = os.environ.get("GPULEDGER_LOG_LEVEL") or "WARNING"
     if text.upper() not in _LOG_LEVELS:
@@ -120,7 +128,7 @@ def isolate_demo() -> None:
     """Cut this process off from real data and from AWS."""
     os.environ["GPULEDGER_HOME"] = str(prepare_data_folder() / "demo")
     for name in list(os.environ):
-        if name in ("DATABASE_URL", "REDIS_URL", "GPULEDGER_SECRET_KEY") or name.startswith("AWS_"):
+        if name in ("DATABASE_URL", "REDIS_URL", *_KEYS) or name.startswith("AWS_"):
             del os.environ[name]
     os.environ |= {
         "DJANGO_SETTINGS_MODULE": "gpuledger.settings_demo",

@@ -4,6 +4,8 @@ import fcntl
 import os
 import signal
 import socket
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,9 +14,10 @@ from typing import NoReturn
 import uvicorn
 from django.conf import settings
 from django.core.management import CommandError, call_command
-from django.db import DatabaseError, connection
+from django.db import DatabaseError, InterfaceError, connection
+from django.utils import timezone
 
-from core import leases
+from core import heartbeats, leases
 from gpuledger import embedded
 
 _MIGRATION_LOCK = 7_166_533
@@ -70,9 +73,20 @@ def _one_migration_at_a_time() -> Iterator[None]:
             yield
 
 
+def _beat() -> None:
+    """So that workers do not take agents for lost while there is no server for them to call."""
+    while True:
+        try:
+            heartbeats.beat(heartbeats.WEB, timezone.now())
+        except (DatabaseError, InterfaceError):
+            connection.close()
+        time.sleep(heartbeats.STALE_AFTER.total_seconds() / 3)
+
+
 def run(listener: socket.socket) -> NoReturn:
     from gpuledger.asgi import application
 
+    threading.Thread(target=_beat, name="heartbeat", daemon=True).start()
     if settings.GPULEDGER_EMBEDDED:
         leases.release_all()
         embedded.start()

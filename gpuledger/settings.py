@@ -38,10 +38,16 @@ GPULEDGER_SSH_KEY = os.environ.get("GPULEDGER_SSH_KEY", "")
 GPULEDGER_SSH_KNOWN_HOSTS = os.environ.get("GPULEDGER_SSH_KNOWN_HOSTS", "")
 GPULEDGER_SSH_USER = os.environ.get("GPULEDGER_SSH_USER") or "ubuntu"
 GPULEDGER_SSH_PORT = int(environment.number("GPULEDGER_SSH_PORT", 22))
+GPULEDGER_STALLED_AFTER = timedelta(seconds=environment.number("GPULEDGER_STALL_SECONDS", 600))
+GPULEDGER_LOST_AFTER = timedelta(seconds=environment.number("GPULEDGER_LOST_SECONDS", 120))
+GPULEDGER_RUNS_OVER_HTTP = environment.switch("GPULEDGER_RUNS_OVER_HTTP")
 GPULEDGER_CLOUD = "fleet.aws.cloud.AwsCloud"
 GPULEDGER_SIMULATED = False
 
 SECRET_KEY = os.environ.get("GPULEDGER_SECRET_KEY") or environment.secret_key(GPULEDGER_HOME)
+GPULEDGER_RUN_SECRETS_KEY = os.environ.get("GPULEDGER_RUN_SECRETS_KEY") or environment.secret_key(
+    GPULEDGER_HOME, "run_secrets_key"
+)
 DEBUG = False
 
 # --- HTTP
@@ -61,6 +67,7 @@ DATA_UPLOAD_MAX_MEMORY_SIZE = 4 * 1024 * 1024
 ROOT_URLCONF = "gpuledger.urls"
 INSTALLED_APPS = [
     "gpuledger",
+    "training",
     "billing",
     "fleet",
     "core",
@@ -253,6 +260,8 @@ SPECTACULAR_SETTINGS = {
         "LaunchState": "fleet.models.LaunchState",
         "LaunchMarket": "fleet.models.launches.LAUNCH_MARKETS",
         "CommandStatus": "fleet.models.control.CommandStatus",
+        "RunState": "training.models.RunState",
+        "RunMarket": "training.models.RunMarket",
         "MailStatus": "core.models.MailStatus",
     },
 }

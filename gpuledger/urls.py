@@ -14,6 +14,7 @@ urlpatterns = [
     path("", include("core.pages.urls")),
     path("", include("fleet.pages.urls")),
     path("", include("billing.pages.urls")),
+    path("", include("training.pages.urls")),
     path("api/v1/", include("gpuledger.api_urls")),
     path("agent/gpuledger-agent.pyz", agents.AgentFile.as_view(), name="agent_file"),
     path("agent/install.sh", agents.InstallScript.as_view(), name="agent_install"),

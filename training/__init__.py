@@ -1,1 +1,1 @@
-"""The layer above billing, reserved for training runs. It holds no code yet."""
+"""Training runs: placing them, watching them, and recovering them."""

@@ -111,7 +111,7 @@ class Orders(Struct):
 
 
 class Event(Struct):
-    """What `gpuledger_torch` tells of a job. Users' code can write these, so bad ones are skipped."""
+    """What `gpuledger_torch` tells of a job. Users' code can write these: bad ones are skipped."""
 
     kind: Text
     """`resumed`, `step`, `phase`, `checkpoint` (it is durable) or `warning`."""

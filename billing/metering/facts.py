@@ -37,17 +37,21 @@ class Facts:
         self._assignments = _by_instance(Assignment.objects.filter(instance__in=ids))
         held = Allocation.objects.filter(unfinished, gpu__host__instance__in=ids)
         self._allocations = _by_instance(held.select_related("gpu__host"), "gpu.host.instance_id")
+        launched = Instance.objects.filter(pk__in=ids, attempt__isnull=False)
+        self._runs = dict(launched.values_list("pk", "attempt__launch__run"))
         self._hours = self._load_hours()
         self.prices = PriceBook(self._earliest, ids)
 
     def machine(self, instance: Instance) -> Machine:
+        # The run that launched a machine pays for all of it: start-up, spare GPUs and disks too.
+        run = self._runs.get(instance.pk, "")
         return Machine(
             instance_type=instance.instance_type,
             gpus=Fraction(instance.gpu_count),
             starts=[self._start(instance, row) for row in self._intervals[instance.pk]],
             disks=[self._disk(instance, row) for row in self._volumes[instance.pk]],
             payers=Timeline(
-                (to_seconds(row.since), Payer(row.team_id, row.purpose, row.owner))
+                (to_seconds(row.since), Payer(row.team_id, row.purpose, row.owner, run))
                 for row in self._assignments[instance.pk]
             ),
             holdings=[

@@ -54,6 +54,7 @@ class LedgerRow(_Spend):
     class Meta:
         indexes = [
             models.Index(fields=["instance", "day"]),
+            models.Index(fields=["run"]),
             models.Index(
                 fields=["accrues_from"],
                 condition=models.Q(accrues_from__isnull=False),

@@ -70,8 +70,8 @@ class TeamName(serializers.SlugRelatedField[Team]):
 
 
 class ByName(serializers.SlugRelatedField[Any]):
-    def __init__(self, queryset: models.QuerySet[Any]) -> None:
-        super().__init__("name", queryset=queryset)
+    def __init__(self, queryset: models.QuerySet[Any], **kwargs: Any) -> None:
+        super().__init__("name", queryset=queryset, **kwargs)
 
     def to_internal_value(self, data: Any) -> Any:
         return super().to_internal_value(serializers.CharField().run_validation(data))

@@ -12,7 +12,7 @@ from core.live.layer import InProcessLayer
 logger = logging.getLogger(__name__)
 
 GROUP = "live"
-Topic = Literal["instances", "interruptions", "gpus", "spend", "alerts"]
+Topic = Literal["instances", "interruptions", "gpus", "spend", "alerts", "runs"]
 
 
 def publish(topic: Topic) -> None:

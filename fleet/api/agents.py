@@ -22,7 +22,7 @@ from fleet.telemetry import inbox
 from fleet.telemetry.protocol import Enrollment, Notice
 from gpuledger_agent import distribution
 
-Message = TypeVar("Message", Enrollment, Notice)
+Message = TypeVar("Message", bound=msgspec.Struct)
 
 
 class EnrollmentAuthentication(BearerAuthentication):
@@ -59,11 +59,15 @@ class _AgentView(APIView):
     schema = None
 
 
+class HostView(_AgentView):
+    authentication_classes = [HostAuthentication]
+
+
 def _server_time() -> dict[str, int]:
     return {"server_time": round(timezone.now().timestamp() * 1000)}
 
 
-def _read(request: Request, kind: type[Message]) -> Message:
+def read_message(request: Request, kind: type[Message]) -> Message:
     try:
         return msgspec.json.decode(request.body, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -72,27 +76,23 @@ def _read(request: Request, kind: type[Message]) -> Message:
 
 class Enroll(_AgentView):
     def post(self, request: Request) -> Response:
-        asked = _read(request, Enrollment)
+        asked = read_message(request, Enrollment)
         host, credential = hosts.enroll(cast(EnrollmentToken, request.auth), asked)
         answer = {"credential": credential, "host_id": host.pk, "status": host.status}
         return Response(answer | _server_time(), 201)
 
 
-class Reports(_AgentView):
-    authentication_classes = [HostAuthentication]
-
+class Reports(HostView):
     def post(self, request: Request) -> Response:
         inbox.accept(cast(Host, request.auth), request.body)
         return Response(_server_time(), 202)
 
 
-class Notices(_AgentView):
+class Notices(HostView):
     """Stored at once, not through the inbox, because the countdown has already begun."""
 
-    authentication_classes = [HostAuthentication]
-
     def post(self, request: Request) -> Response:
-        notice, instance = _read(request, Notice), cast(Host, request.auth).instance
+        notice, instance = read_message(request, Notice), cast(Host, request.auth).instance
         if not instance:
             return Response({"detail": "This host is not attached to an instance yet."}, 409)
         time = from_seconds(notice.time / 1000)

@@ -123,6 +123,7 @@ def _run_instances_params(order: Order) -> dict[str, Any]:
         "MetadataOptions": {"HttpTokens": "required", "HttpEndpoint": "enabled"},
         "TagSpecifications": [{"ResourceType": kind, "Tags": tags} for kind in tagged],
         "KeyName": order.key_name,
+        "InstanceInitiatedShutdownBehavior": order.ends_on_shutdown and "terminate",
         "Placement": order.zone and not order.subnet_id and {"AvailabilityZone": order.zone},
     }
     if profile := order.instance_profile:

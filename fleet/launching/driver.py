@@ -174,6 +174,7 @@ class _Step:
             no_capacity=[_key(a) for a in refused if a.cause == Cause.CAPACITY],
             over_quota=[_key(a) for a in refused if a.cause == Cause.QUOTA],
             launched=[_key(a) for a in self._launched],
+            last_resort=[tuple(key) for key in launch.plan.get("last_resort", [])],
         )
         if pool:
             place = {"zone": pool.zone, "subnet_id": pool.subnet_id, "market": pool.market}
@@ -235,6 +236,7 @@ class _Step:
             token=EnrollmentToken().issue(seed=str(launch.key)),
             instance_type=spec.name,
             mig_profile=launch.mig_profile if spec.mig_slices else "",
+            for_a_run=bool(launch.run),
         )
         return Order(
             token=attempt.token,
@@ -252,6 +254,7 @@ class _Step:
             spot=attempt.market == Market.SPOT,
             stop_on_interruption=launch.on_interruption == "stop",
             max_price=launch.max_price,
+            ends_on_shutdown=bool(launch.run),
         )
 
     def _adopt(self, attempt: LaunchAttempt, seen: CloudInstance) -> float:

@@ -42,8 +42,9 @@ def choose(
     no_capacity: Collection[Key] = (),
     over_quota: Collection[Key] = (),
     launched: Sequence[Key] = (),
+    last_resort: Collection[Key] = (),
 ) -> Pool | None:
-    """Takes the pools in the order given. On-demand is used only when no spot is left."""
+    """Takes the pools in the order given. On-demand is used only when no other spot is left."""
     # A quota holds for the whole region, so another zone will not help.
     barred = {(instance_type, market) for instance_type, _, market in over_quota}
     left = [
@@ -59,6 +60,6 @@ def choose(
             "fewest_interruptions": (pool.interruption_rate, price),
             "diversified": (used[pool.key],),
         }
-        return (pool.market != "spot", *by_strategy[strategy])
+        return (pool.key in last_resort, pool.market != "spot", *by_strategy[strategy])
 
     return min(left, key=rank, default=None)

@@ -42,15 +42,19 @@ def save_profile(profile: LaunchProfile, *, teams: Iterable[Team], actor: audit.
     profile.teams.set(granted)
 
 
+def check_granted(profile: LaunchProfile, team: Team | None, actor: User) -> None:
+    granted = team and profile.teams.filter(pk=team.pk).exists()
+    if not granted and not access.allows(actor, access.Can.ADMINISTER):
+        raise PermissionDenied(f"The launch profile {profile} is not granted to {team}.")
+
+
 def check(launch: Launch, *, actor: User) -> preview.Preview:
     """Raises ValidationError or PermissionDenied for a launch that must not be tried."""
     launch.clean_fields(exclude=[field.name for field in Launch._meta.fields if not field.editable])
     profile = launch.profile
     assert profile
     access.check_operates(actor, launch.team_id)
-    granted = launch.team and profile.teams.filter(pk=launch.team.pk).exists()
-    if not granted and not access.allows(actor, access.Can.ADMINISTER):
-        raise PermissionDenied(f"The launch profile {profile} is not granted to {launch.team}.")
+    check_granted(profile, launch.team, actor)
     profile.account.check_operable(profile.region)
     launch.account, launch.region = profile.account, profile.region
     launch.instance_types = list(dict.fromkeys(launch.instance_types))
@@ -116,7 +120,7 @@ def submit(launch: Launch, *, actor: User) -> Launch:
         return earlier
     check(launch, actor=actor)
     launch.purpose = teams.purpose_named(launch.purpose)
-    launch.plan = {name: getattr(launch.profile, name) for name in _PROFILE_FIELDS}
+    launch.plan |= {name: getattr(launch.profile, name) for name in _PROFILE_FIELDS}
     launch.plan |= {"tags": _tags(launch), "url": settings.GPULEDGER_URL}
     audit.save(launch, actor=actor)
     expires_at = timezone.now() + timedelta(minutes=launch.wait_minutes) + _TOKEN_LIFE

@@ -6,7 +6,6 @@ from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 
 from core import heartbeats
-from core.models import Heartbeat
 from fleet import control
 from fleet.models import Host, InboxItem, Instance, InstanceState, LaunchAttempt
 from fleet.models.instances import GONE_STATES
@@ -45,23 +44,20 @@ def never_reported(since: datetime) -> QuerySet[Instance]:
 def terminate_unwanted() -> None:
     now = timezone.now()
     ours = Instance.objects.filter(attempt__isnull=False).exclude(state__in=GONE_STATES)
-    _terminate(
-        ours.filter(attempt__launch__cancelled_at__isnull=False), "Its launch was cancelled."
-    )
+    terminate(ours.filter(attempt__launch__cancelled_at__isnull=False), "Its launch was cancelled.")
     # A stalled worker's call can land after the launch has gone elsewhere.
     surplus = Q(attempt__outcome=LaunchAttempt.Outcome.REFUSED) | (
         Q(attempt__outcome=LaunchAttempt.Outcome.LAUNCHED)
         & ~Q(provider_id=F("attempt__provider_id"))
     )
-    _terminate(ours.filter(surplus), "Its launch already has the machines that it asked for.")
+    terminate(ours.filter(surplus), "Its launch already has the machines that it asked for.")
     # An agent cannot report to a server that is down, so only time that we were up counts.
-    up = Heartbeat.objects.filter(name=heartbeats.METER, at__gt=now - heartbeats.STALE_AFTER)
-    if up.filter(resumed_at__lt=now - FLAG_SILENCE_AFTER).exists():
+    if heartbeats.up_for(now) > FLAG_SILENCE_AFTER:
         silent = never_reported(now - END_SILENCE_AFTER).filter(attempt__isnull=False)
-        _terminate(silent, "Its agent never reported.")
+        terminate(silent, "Its agent never reported.")
 
 
-def _terminate(instances: QuerySet[Instance], reason: str) -> None:
+def terminate(instances: QuerySet[Instance], reason: str) -> None:
     lately = timezone.now() - _ASK_AGAIN_AFTER
     for instance in instances.exclude(asked_to="terminate").exclude(state="shutting-down"):
         refused = instance.actions.filter(

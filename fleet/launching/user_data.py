@@ -38,6 +38,27 @@ systemctl enable gpuledger-mig
 systemctl start gpuledger-mig || needs_reboot=yes
 """
 
+_WATCHDOG = """
+# It ends itself after 30 minutes with no job and no server, even if the agent never starts.
+cat >/usr/local/bin/gpuledger-watchdog <<'END'
+#!/bin/sh
+seen=/run/gpuledger-needed
+if [ ! -e $seen ] || pgrep -u gpuledger-job >/dev/null 2>&1; then touch $seen; fi
+[ -n "$(find $seen /var/lib/gpuledger-agent/needed -mmin -30 2>/dev/null)" ] || poweroff
+END
+chmod 755 /usr/local/bin/gpuledger-watchdog
+cat >/etc/systemd/system/gpuledger-watchdog.service <<'END'
+[Unit]
+Description=End this machine once nothing needs it
+[Service]
+ExecStart=/bin/sh -c 'while sleep 30; do /usr/local/bin/gpuledger-watchdog; done'
+Restart=always
+[Install]
+WantedBy=multi-user.target
+END
+systemctl enable --now gpuledger-watchdog
+"""
+
 _AGENT = """
 export GPULEDGER_URL={url}
 export GPULEDGER_TOKEN={token}
@@ -45,20 +66,26 @@ installer=$(mktemp)
 for _ in $(seq 60); do
     printf 'header = "Authorization: Bearer %s"\\n' "$GPULEDGER_TOKEN" |
         curl -fsS --max-time 60 --config - -o "$installer" "$GPULEDGER_URL/agent/install.sh" &&
-        sh "$installer" --cloud aws && break
+        sh "$installer" {flags} && break
     sleep 10
 done
 [ -z "$needs_reboot" ] || reboot
 """
 
 
-def script(*, url: str, token: str, instance_type: str, mig_profile: str = "") -> str:
+def script(
+    *, url: str, token: str, instance_type: str, mig_profile: str = "", for_a_run: bool = False
+) -> str:
+    flags = "--cloud aws"
+    if for_a_run:
+        flags += " --allow-runs" + (" --allow-runs-over-http" if url.startswith("http:") else "")
     return "".join(
         [
             "#!/bin/sh\nneeds_reboot=\n",
+            _WATCHDOG if for_a_run else "",
             _EFA_FIX if instance_type == NEEDS_EFA_FIX else "",
             # Before the agent, whose hold on a GPU can block the change of mode.
             _MIG.format(profile=shlex.quote(mig_profile)) if mig_profile else "",
-            _AGENT.format(url=shlex.quote(url), token=shlex.quote(token)),
+            _AGENT.format(url=shlex.quote(url), token=shlex.quote(token), flags=flags),
         ]
     )

@@ -22,6 +22,11 @@ ZONE = rf"{REGION}(?:-[a-z]+-\d)?[a-z]"
 ELSEWHERE = "elsewhere"
 LAUNCH_MARKETS = [(market.value, market.label) for market in (Market.ON_DEMAND, Market.SPOT)]
 
+lasting_place = RegexValidator(
+    r"^(s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/[^\x00-\x1f]*)?|/[^\x00-\x1f]*)\Z",
+    "Give s3://bucket/prefix, or a folder's whole path on the hosts, such as /mnt/shared.",
+)
+
 
 @deconstructible
 class Each:
@@ -62,6 +67,7 @@ class LaunchProfile(models.Model):
         "disk_gib",
         "image",
         "efa",
+        "checkpoint_place",
     )
 
     name = models.CharField(max_length=100, unique=True, validators=[one_line])
@@ -106,6 +112,12 @@ class LaunchProfile(models.Model):
         help_text="An AMI id or an SSM parameter. Empty means AWS's Deep Learning AMI.",
     )
     efa = models.BooleanField("attach an EFA interface where the type has one", default=False)
+    checkpoint_place = models.CharField(
+        max_length=500,
+        blank=True,
+        validators=[lasting_place],
+        help_text="For runs that name none: s3://bucket/prefix. The instance profile needs access.",
+    )
 
     objects = LaunchProfileQuerySet.as_manager()
 
@@ -241,6 +253,13 @@ class Launch(Leased):
     )
     region = models.CharField(max_length=40, editable=False)
     key = models.UUIDField(default=uuid.uuid4, editable=False)
+    run = models.CharField(
+        max_length=100,
+        blank=True,
+        editable=False,
+        db_index=True,
+        help_text="The run that alone uses its machines, pays for them and ends them.",
+    )
     requested_by = models.CharField(max_length=150, editable=False)
     requested_at = models.DateTimeField(default=timezone.now, editable=False)
     plan = models.JSONField(

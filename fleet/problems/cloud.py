@@ -49,8 +49,11 @@ def interrupted_instances() -> Iterator[Item]:
         detail = (
             f"The spot instance will {notice.action or 'end'} at {notice.deadline:%H:%M:%S} UTC."
         )
+        launched = notice.instance.attempt
+        # A run recovers by itself, so there is nothing for its owner to do.
+        when = None if launched and launched.launch.run else AT_ONCE
         yield about(
-            notice.instance, f"notice-{notice.pk}", title, detail, urgent=True, notify_after=AT_ONCE
+            notice.instance, f"notice-{notice.pk}", title, detail, urgent=True, notify_after=when
         )
 
 
@@ -94,7 +97,7 @@ def failed_requests() -> Iterator[Item]:
             notify_after=timedelta(minutes=2),
         )
     short = (LaunchState.FAILED, LaunchState.PARTIAL)
-    for launch in Launch.objects.filter(state__in=short, finished_at__gt=lately):
+    for launch in Launch.objects.filter(state__in=short, finished_at__gt=lately, run=""):
         outcome = (
             "failed" if launch.state == LaunchState.FAILED else "got only some of its machines"
         )

@@ -1,0 +1,137 @@
+"""Runs in a World: hosts that ask for jobs through the real routes, and say what a test wants."""
+
+import json
+
+from django.utils import timezone
+
+from fleet.models import EnrollmentToken, Instance
+from tests.support.world import claim
+from training.models import Run
+from training.scheduling import scheduler
+
+
+def _now():
+    return int(timezone.now().timestamp() * 1000)
+
+
+class Job:
+    def __init__(self, order):
+        self.id, self.spec, self.order = order["id"], order["spec"], order
+        self.status = {"id": self.id, "port": self.spec["master_port"] or 29500, "started": _now()}
+        self.streams = {"log": b"", "events": b""}
+
+    @property
+    def want(self):
+        return self.order["want"]
+
+    def print(self, text):
+        self.streams["log"] += text.encode()
+
+    def tell(self, kind, **event):
+        line = json.dumps({"kind": kind, "time": _now()} | event) + "\n"
+        self.streams["events"] += line.encode()
+
+    def save(self, step, folder=None):
+        folder = folder or self.spec["checkpoints"]
+        folder = folder if "/" in folder else f"/var/lib/checkpoints/{folder}"
+        self.tell("checkpoint", step=step, text=f"{folder}/step-{step}")
+
+    def exit(self, outcome="succeeded", code=0, message=""):
+        self.status["exit"] = {"outcome": outcome, "time": _now(), "code": code, "message": message}
+
+    def as_polled(self):
+        status = dict(self.status)
+        for name, data in self.streams.items():
+            start = self.order[f"{name}_offset"]
+            sent = data[start : start + 200_000]
+            status[name] = {"start": start, "end": start + len(sent), "text": sent.decode()}
+            if start + len(sent) < len(data):
+                status.pop("exit", None)
+        return status
+
+
+class Runner:
+    """An agent with --allow-runs. It starts each job at once."""
+
+    def __init__(self, agent, gpus, **report):
+        self.agent, self.name, self.report = agent, agent.name, report
+        self.utilization, self.jobs, self.online = [0] * gpus, {}, True
+
+    @property
+    def job(self):
+        [job] = self.jobs.values()
+        return job
+
+    def send(self, **poll):
+        poll = {"time": _now(), "address": f"10.0.0.{self.agent.host_id}"} | poll
+        return self.agent.client.post("/api/v1/agent/jobs/", poll)
+
+    def poll(self):
+        answer = self.send(jobs=[job.as_polled() for job in self.jobs.values()])
+        assert answer.status_code == 200, answer.content
+        orders = answer.json()["jobs"]
+        self.jobs = {order["id"]: self.jobs.get(order["id"]) or Job(order) for order in orders}
+        for order in orders:
+            self.jobs[order["id"]].order = order
+
+    def beat(self):
+        self.online &= self.agent.host.status != "retired"
+        if self.online:
+            self.agent.send(self.agent.build(self.utilization, **self.report))
+            self.poll()
+
+
+class Runs:
+    def __init__(self, world):
+        self.world, self.runners = world, []
+        world.post("teams", name="vision")
+
+    def host(self, name="box", gpus=1, rate="2", **terms):
+        """An on-prem host."""
+        terms |= {"gpu_hourly_rate": rate} if rate else {}
+        return self._join(Runner(self.world.enroll(name, **terms), gpus))
+
+    def boot(self, provider_id):
+        """The agent of a machine that a run launched."""
+        instance = Instance.objects.get(provider_id=provider_id)
+        token = EnrollmentToken().issue(seed=str(instance.attempt.launch.key))
+        agent = self.world.enroll(provider_id, cloud=claim(provider_id), token=token)
+        model = {"name": f"NVIDIA {instance.gpu_model}", "memory_total_mib": None}
+        return self._join(Runner(agent, int(instance.gpu_count), gpu=model))
+
+    def _join(self, runner):
+        self.runners.append(runner)
+        runner.beat()
+        self.world.meter()
+        return runner
+
+    def submit(self, **fields):
+        asked = {"name": "bert", "team": "vision", "command": "python train.py", "gpus": 1}
+        return Run.objects.get(pk=self.world.post("runs", **asked | fields)["id"])
+
+    def start(self, **fields):
+        run = self.submit(**fields)
+        self.work()
+        return run
+
+    def work(self, seconds=0, step=20):
+        """Be every worker and every agent for a while."""
+        for elapsed in range(0, seconds + 1, step):
+            self.world.wait(seconds=step if elapsed else 0)
+            for _ in range(1 if 0 < elapsed <= seconds - step else 3):
+                for runner in self.runners:
+                    runner.beat()
+                self.world.work()
+                scheduler.run_once()
+
+    def get(self, run):
+        return self.world.get(f"runs/{run.pk}/")
+
+    def state(self, run):
+        return Run.objects.get(pk=run.pk).state
+
+    def timeline(self, run):
+        return [entry["text"] for entry in self.world.get(f"runs/{run.pk}/timeline/")["results"]]
+
+    def log(self, run, query=""):
+        return self.world.api.get(f"/api/v1/runs/{run.pk}/logs/?{query}").content.decode()

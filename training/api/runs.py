@@ -1,0 +1,162 @@
+from functools import cached_property
+from typing import Any
+
+import django_filters
+from django.db.models import QuerySet
+from django.http import HttpResponse
+from drf_spectacular.utils import OpenApiParameter, extend_schema
+from rest_framework import exceptions, serializers
+from rest_framework.decorators import action
+from rest_framework.negotiation import DefaultContentNegotiation
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from core import access
+from core.access import Can
+from core.api.base import Creatable, Strict
+from core.api.pagination import Pages
+from core.models.organisation import name_key
+from training import costs, logs, runs
+from training.api import shapes
+from training.models import ProgressPoint, Run, RunState
+from training.models.runs import ENDED_STATES
+
+
+class RunFilter(django_filters.FilterSet):
+    team = django_filters.CharFilter(method="of_team")
+    state = django_filters.MultipleChoiceFilter(choices=RunState.choices, distinct=False)
+    ended = django_filters.BooleanFilter(method="has_ended")
+
+    class Meta:
+        model = Run
+        fields = ["name", "owner", "purpose", "priority"]
+
+    def of_team(self, rows: QuerySet[Run], name: str, value: str) -> QuerySet[Run]:
+        return rows.filter(team__key=name_key(value))
+
+    def has_ended(self, rows: QuerySet[Run], name: str, value: bool) -> QuerySet[Run]:
+        return (rows.filter if value else rows.exclude)(state__in=ENDED_STATES)
+
+
+class CancelRequest(Strict):
+    save_first = serializers.BooleanField(default=True, help_text="Let it write a checkpoint.")
+
+
+class LogRequest(serializers.Serializer[Any]):
+    after = serializers.IntegerField(
+        default=0, min_value=0, max_value=2**62, help_text="An earlier answer's X-Log-End."
+    )
+    tail = serializers.IntegerField(
+        default=None, min_value=0, max_value=100_000, help_text="Only this many last lines."
+    )
+
+
+class _AnyAccept(DefaultContentNegotiation):
+    """The log is text and its errors are JSON, whichever the client asked for."""
+
+    def select_renderer(self, request: Request, renderers: Any, format_suffix: Any = None) -> Any:
+        return renderers[0], renderers[0].media_type
+
+
+class Runs(Creatable):
+    """Anyone may list runs. What is inside one is null, except for those who operate its team."""
+
+    queryset = Run.objects.select_related("team", "profile").prefetch_related(
+        "attempts__jobs__host__instance", "attempts__jobs__allocations__gpu"
+    )
+    serializer_class = shapes.RunSerializer
+    filterset_class = RunFilter
+    to_read, to_write = Can.READ, Can.OPERATE
+
+    def get_serializer(self, *args: Any, **kwargs: Any) -> Any:
+        serializer: Any = super().get_serializer(*args, **kwargs)
+        serializer.context["costs"] = costs.of_each(args[0]) if kwargs.get("many") and args else {}
+        serializer.context["sees_inside"] = self._sees_inside
+        return serializer
+
+    def _sees_inside(self, run: Run) -> bool:
+        if run.team_id not in self._teams_seen:
+            self._teams_seen[run.team_id] = access.operates(self.actor, run.team_id)
+        return self._teams_seen[run.team_id]
+
+    @cached_property
+    def _teams_seen(self) -> dict[int, bool]:
+        return {}
+
+    def _asked(self, **options: Any) -> tuple[dict[str, Any], dict[str, str]]:
+        """A run's fields, and its secrets."""
+        serializer = self.get_serializer(data=self.request.data, **options)
+        serializer.is_valid(raise_exception=True)
+        fields = dict(serializer.validated_data)
+        return fields, fields.pop("secrets", {})
+
+    def _opened(self) -> Run:
+        run: Run = self.get_object()
+        runs.check_sees_inside(self.actor, run)
+        return run
+
+    def create(self, request: Request, *args: Any, **kwargs: Any) -> Response:
+        fields, secrets = self._asked()
+        return self.answer_with(runs.submit(Run(**fields), secrets, actor=self.actor), 201)
+
+    @extend_schema(responses=shapes.RunPreviewSerializer)
+    @action(detail=False, methods=["post"])
+    def preview(self, request: Request) -> Response:
+        """Where a run would go and at what price, or why it would be refused. Nothing starts."""
+        fields, secrets = self._asked()
+        found = runs.preview(Run(**fields), secrets, actor=self.actor)
+        return Response(shapes.RunPreviewSerializer(found).data)
+
+    @extend_schema(
+        request=shapes.RunSerializer(partial=True), responses={201: shapes.RunSerializer}
+    )
+    @action(detail=True, methods=["post"])
+    def clone(self, request: Request, pk: str) -> Response:
+        """Submit a run like this one, with any fields that are given in place of its own."""
+        source = self._opened()
+        changes, given = self._asked(partial=True)
+        run = Run(**runs.cloned(source, changes, actor=self.actor))
+        secrets = runs.cloned_secrets(source, given, actor=self.actor)
+        return self.answer_with(runs.submit(run, secrets, actor=self.actor), 201)
+
+    @extend_schema(request=CancelRequest, responses={202: shapes.RunSerializer})
+    @action(detail=True, methods=["post"])
+    def cancel(self, request: Request, pk: str) -> Response:
+        """Stop it, and terminate the machines that it launched."""
+        asked = CancelRequest(data=request.data or {})
+        asked.is_valid(raise_exception=True)
+        run = self.get_object()
+        runs.cancel(run, save=asked.validated_data["save_first"], actor=self.actor)
+        return self.answer_with(run, 202)
+
+    @extend_schema(
+        parameters=[
+            LogRequest,
+            OpenApiParameter("X-Log-End", int, "header", response=True),
+            OpenApiParameter("X-Run-State", str, "header", response=True),
+        ],
+        responses={(200, "text/plain"): str},
+    )
+    @action(detail=True, content_negotiation_class=_AnyAccept)
+    def logs(self, request: Request, pk: str) -> HttpResponse:
+        """Once X-Run-State says that the run has ended, the text is all that there will be."""
+        run, asked = self._opened(), LogRequest(data=request.query_params)
+        if not asked.is_valid():
+            raise exceptions.ValidationError(asked.errors)
+        excerpt = logs.read(run, **asked.validated_data)
+        headers = {"X-Log-End": excerpt.end, "X-Run-State": run.state}
+        return HttpResponse(excerpt.text, "text/plain; charset=utf-8", headers=headers)
+
+    @extend_schema(responses=shapes.TimelineEntrySerializer(many=True))
+    @action(detail=True, filterset_class=None, pagination_class=Pages)
+    def timeline(self, request: Request, pk: str) -> Response:
+        page = self.paginate_queryset(self._opened().timeline.all())
+        return self.get_paginated_response(shapes.TimelineEntrySerializer(page, many=True).data)
+
+    @extend_schema(responses=shapes.ProgressPointSerializer(many=True))
+    @action(detail=True, filterset_class=None, pagination_class=Pages)
+    def metrics(self, request: Request, pk: str) -> Response:
+        """Up to one point a second, thinned as an attempt grows long."""
+        points = ProgressPoint.objects.filter(attempt__run=self._opened()).select_related("attempt")
+        page = self.paginate_queryset(points)
+        return self.get_paginated_response(shapes.ProgressPointSerializer(page, many=True).data)

@@ -1,0 +1,169 @@
+"""Answering an agent's poll: store how its jobs stand, and say how they should."""
+
+from datetime import datetime, timedelta
+
+from django.db import transaction
+from django.utils import timezone
+
+from core import live
+from core.periods import from_seconds
+from core.wakeups import wake
+from fleet.models import Host, HostStatus
+from training import lifecycle, logs, progress, secrets
+from training.models import Job, Outcome, Run, Runner
+from training.protocol import JobStatus, Order, Orders, Poll, Spec, Stream
+
+# Most polls are from idle hosts, and need not each be a write.
+_HEARD_EVERY = timedelta(seconds=8)
+_SUPERSEDED = "superseded"
+
+
+def answer(host: Host, poll: Poll) -> Orders:
+    if host.status != HostStatus.ATTACHED:
+        return Orders([])
+    now = timezone.now()
+    reported = {status.id: status for status in poll.jobs}
+    skew = now - from_seconds(poll.time / 1000)
+    orders = []
+    for job_id, run_id, key in host.jobs.filter(ended_at=None).values_list(
+        "pk", "attempt__run", "key"
+    ):
+        with transaction.atomic():
+            if order := _Exchange(job_id, run_id, now, skew).make(reported.pop(key, None)):
+                orders.append(order)
+    if reported:
+        _note_superseded(host, list(reported))
+    # Last, so that nobody takes it for stalled between hearing the host and storing its steps.
+    _hear(host, poll.address, now)
+    return Orders(orders)
+
+
+def _hear(host: Host, address: str, now: datetime) -> None:
+    known = Runner.objects.filter(host=host).first()
+    if not known or known.address != address or abs(now - known.heard_at) > _HEARD_EVERY:
+        Runner(host=host, heard_at=now, address=address).save()
+    if not known:
+        wake("training.schedule")
+
+
+def _note_superseded(host: Host, keys: list[str]) -> None:
+    for job in host.jobs.filter(key__in=keys, outcome="").exclude(ended_at=None):
+        with transaction.atomic():
+            run = lifecycle.lock(job.attempt.run_id)
+            if Job.objects.filter(pk=job.pk, outcome="").update(outcome=_SUPERSEDED):
+                text = f"{host} is back. What is left of attempt {job.attempt.number} is stopped."
+                lifecycle.note(run, text)
+
+
+class _Exchange:
+    """For one job, inside a transaction."""
+
+    def __init__(self, job_id: int, run_id: int, now: datetime, skew: timedelta) -> None:
+        self.run: Run = lifecycle.lock(run_id)
+        self.job: Job = Job.objects.select_related("attempt", "host").get(pk=job_id)
+        self.job.attempt.run = self.run
+        self.now, self.skew = now, skew
+
+    def make(self, status: JobStatus | None) -> Order | None:
+        job, spec = self.job, None
+        if job.ended_at:
+            return None
+        before = self._standing()
+        offsets = (job.log_offset, job.events_offset, job.offered)
+        if status:
+            self._store(status)
+        elif job.accepted:
+            self._end("lost", "Its agent no longer knows of it.")
+        elif job.attempt.want != "run":
+            self._end("stopped")
+        else:
+            spec = self._offer()
+        if self._standing() != before:
+            lifecycle.hasten(self.run)
+        if (self._standing(), (job.log_offset, job.events_offset, job.offered)) != (
+            before,
+            offsets,
+        ):
+            job.save()
+            live.publish("runs")
+        if job.ended_at or not (job.accepted or spec):
+            return None
+        left = ((self.run.deadline or self.now) - self.now).total_seconds()
+        want = job.attempt.want
+        return Order(job.key, want, max(0, left), job.log_offset, job.events_offset, spec)  # type: ignore[arg-type]
+
+    def _standing(self) -> tuple[object, ...]:
+        """What the scheduler should hear of at once."""
+        job = self.job
+        return (job.accepted, job.port, job.started_at, job.fault, job.ended_at)
+
+    def _when(self, milliseconds: int) -> datetime:
+        corrected = from_seconds(milliseconds / 1000) + self.skew
+        return max(self.job.attempt.placed_at, min(corrected, self.now))
+
+    def _store(self, status: JobStatus) -> None:
+        job, hidden = self.job, secrets.values_of(self.run)
+        job.accepted, job.port = True, status.port or job.port
+        if status.started and not job.started_at:
+            job.started_at = self._when(status.started)
+        if status.interrupted and not job.fault:
+            job.fault, job.fault_detail = Outcome.PREEMPTED, f"AWS is reclaiming {job.host}."
+        if log := _unseen(status.log, job.log_offset):
+            if cut := log.start - job.log_offset:
+                logs.say(job, f"The host's copy of the log is capped: {cut:,} bytes were cut here.")
+            logs.append(job, secrets.mask(log.text, hidden))
+            job.log_offset = log.end
+        if events := _unseen(status.events, job.events_offset):
+            progress.record(job, events.text, self._when, hidden)
+            job.events_offset = events.end
+        # After a lost reply, the agent sends again from where we say, and its exit with that.
+        streams = ((status.log, job.log_offset), (status.events, job.events_offset))
+        if status.exit and all(not stream or stream.end <= stored for stream, stored in streams):
+            self._end(status.exit.outcome or "failed", secrets.mask(status.exit.message, hidden))
+            job.ended_at, job.exit_code = self._when(status.exit.time), status.exit.code
+
+    def _end(self, outcome: str, message: str = "") -> None:
+        self.job.outcome, self.job.ended_at = outcome, self.now
+        if message and message not in logs.last_lines(self.job):
+            logs.say(self.job, message)
+
+    def _offer(self) -> Spec | None:
+        job, run = self.job, self.run
+        first = job.attempt.jobs.select_related("host__runner", "host__instance").get(node_rank=0)
+        if job.node_rank and not first.port:
+            return None
+        try:
+            unsealed = secrets.unseal(run)
+        except secrets.UnreadableError as error:
+            self._end("setup_failed", str(error))
+            return None
+        assert first.host.instance
+        address = first.host.runner.address or first.host.instance.private_address
+        job.offered = True
+        return Spec(
+            run_id=run.pk,
+            run_name=run.name,
+            attempt=job.attempt.number,
+            command=run.command,
+            setup=run.setup,
+            git_url=run.git_url,
+            git_ref=run.git_ref,
+            upload_sha256=run.upload.sha256 if run.upload else "",
+            env=run.env,
+            secrets=unsealed,
+            gpu_uuids=list(
+                job.allocations.order_by("gpu__index").values_list("gpu__uuid", flat=True)
+            ),
+            nodes=run.nodes,
+            node_rank=job.node_rank,
+            processes=run.processes,
+            master_address=address if run.nodes > 1 else "127.0.0.1",
+            master_port=first.port if job.node_rank else None,
+            checkpoints=run.checkpoints,
+            resume_from=run.resume_from.checkpoints if run.resume_from else "",
+            expected_step=job.attempt.expected_step,
+        )
+
+
+def _unseen(stream: Stream | None, stored: int) -> Stream | None:
+    return stream if stream and stored <= stream.start < stream.end else None

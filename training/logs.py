@@ -1,0 +1,91 @@
+"""A run's log: the output of all its jobs, with the middle cut out once it is too long."""
+
+import re
+from dataclasses import dataclass
+
+from django.db.models import QuerySet
+
+from training.models import Job, LogChunk, Run
+
+KEPT_AT_THE_START = 1_000_000
+KEPT_AT_THE_END = 9_000_000
+_CHUNK = 16_000
+_LAST_LINES, _LONGEST_LINE = 20, 300
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    text: str
+    end: int
+    """Give this as `after` to read on."""
+
+
+def append(job: Job, text: str) -> None:
+    """The caller holds the run's lock."""
+    if not (text := text.replace("\x00", "\ufffd")):
+        return
+    run = job.attempt.run
+    last = run.log_chunks.last()
+    goes_on = last is not None and last.job_id == job.pk
+    if not goes_on and (run.nodes > 1 or job.attempt.number > 1):
+        node = f", node {job.node_rank}" if run.nodes > 1 else ""
+        new_line = "\n" if last and not last.text.endswith("\n") else ""
+        text = f"{new_line}--- Attempt {job.attempt.number}{node}, on {job.host} ---\n{text}"
+    start = last.end if last else 0
+    end = start + len(text)
+    if last and goes_on and len(last.text) < _CHUNK:
+        last.text, last.end = last.text + text, end
+        last.save(update_fields=["text", "end"])
+    else:
+        run.log_chunks.create(job=job, start=start, end=end, text=text)
+    if end > KEPT_AT_THE_START + KEPT_AT_THE_END:
+        run.log_chunks.filter(start__gte=KEPT_AT_THE_START, end__lt=end - KEPT_AT_THE_END).delete()
+
+
+def say(job: Job, message: str) -> None:
+    """A line of our own among the job's."""
+    last = job.log_chunks.last()
+    new_line = "\n" if last and not last.text.endswith("\n") else ""
+    append(job, f"{new_line}[GPU Ledger] {message}\n")
+
+
+def read(run: Run, *, after: int = 0, tail: int | None = None) -> Excerpt:
+    """From character `after` on, or only the last `tail` lines of that."""
+    chunks = run.log_chunks.filter(end__gt=after)
+    wanted = list(chunks) if tail is None else _holding_lines(chunks, tail)
+    parts, at = [], after if tail is None or not wanted else max(after, wanted[0].start)
+    for chunk in wanted:
+        if cut := max(0, chunk.start - at):
+            parts.append(f"\n[GPU Ledger] The log is capped: {cut:,} characters were cut here.\n")
+        parts.append(chunk.text[max(0, at - chunk.start) :])
+        at = chunk.end
+    text = "".join(parts)
+    return Excerpt(text if tail is None else _last(text, tail), at)
+
+
+def last_lines(job: Job) -> str:
+    text = "".join(chunk.text for chunk in _holding_lines(job.log_chunks.all(), _LAST_LINES))
+    lines = as_shown(_last(text, _LAST_LINES)).splitlines()
+    return "\n".join(line[:_LONGEST_LINE] for line in lines)
+
+
+def as_shown(text: str) -> str:
+    """As a terminal would leave it: with no colour codes, and each progress bar only once."""
+    plain = _ESCAPES.sub("", text)
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in plain.split("\n"))
+
+
+def _holding_lines(chunks: QuerySet[LogChunk], lines: int) -> list[LogChunk]:
+    found, seen = list[LogChunk](), 0
+    # A progress bar can make one line of the whole log, so the search is bounded too.
+    for chunk in chunks.reverse()[: 10 + lines // 10]:
+        found.insert(0, chunk)
+        if (seen := seen + chunk.text.count("\n")) > lines:
+            break
+    return found
+
+
+def _last(text: str, lines: int) -> str:
+    parts = text.split("\n")
+    return "\n".join(parts[-(lines + (parts[-1] == "")) :]) if lines else ""

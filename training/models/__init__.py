@@ -1,0 +1,18 @@
+from training.models.attempts import Attempt, Job, Outcome, Runner
+from training.models.records import LogChunk, ProgressPoint, TimelineEntry
+from training.models.runs import CodeUpload, Priority, Run, RunMarket, RunState
+
+__all__ = [
+    "Attempt",
+    "CodeUpload",
+    "Job",
+    "LogChunk",
+    "Outcome",
+    "Priority",
+    "ProgressPoint",
+    "Run",
+    "RunMarket",
+    "RunState",
+    "Runner",
+    "TimelineEntry",
+]

@@ -1,0 +1,300 @@
+import re
+from decimal import Decimal
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.core.validators import MaxValueValidator, MinValueValidator, RegexValidator
+from django.db import models
+from django.urls import reverse
+from django.utils import timezone
+
+from core.models import Team, User
+from core.models.fields import ListField, one_line
+from core.money import DollarField
+from fleet.models import Host, LaunchProfile
+from fleet.models.launches import Each, lasting_place, new_request_id
+
+_MOST_VARIABLES = 100
+_MOST_VARIABLE_BYTES = 64 * 1024
+
+
+class RunState(models.TextChoices):
+    QUEUED = "queued"
+    LAUNCHING = "launching"
+    STARTING = "starting"
+    RUNNING = "running"
+    PREEMPTED = "preempted"
+    RECOVERING = "recovering"
+    STOPPING = "stopping"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+ENDED_STATES = (RunState.SUCCEEDED, RunState.FAILED, RunState.CANCELLED)
+
+
+class Priority(models.TextChoices):
+    """Most urgent first."""
+
+    CRITICAL = "critical"
+    HIGH = "high"
+    NORMAL = "normal"
+    LOW = "low"
+    BACKGROUND = "background"
+
+
+class RunMarket(models.TextChoices):
+    SPOT = "spot", "Spot"
+    ON_DEMAND = "on_demand", "On-demand"
+    EXISTING = "existing", "Never launch: wait for our own hosts"
+
+
+def validate_variables(variables: Any) -> None:
+    """Errors never quote a value, which may be a secret."""
+    if not isinstance(variables, dict) or len(variables) > _MOST_VARIABLES:
+        raise ValidationError(f"Give at most {_MOST_VARIABLES} names, each with a value.")
+    for name, value in variables.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,199}", name):
+            raise ValidationError("A name has only letters, digits and _, and no digit first.")
+        if name == "CUDA_VISIBLE_DEVICES" or name.startswith("GPULEDGER_"):
+            raise ValidationError(f"{name} is GPU Ledger's to set.")
+        if not isinstance(value, str) or "\x00" in value:
+            raise ValidationError(f"The value of {name} must be text, with no NUL character.")
+    if len("".join([*variables, *variables.values()]).encode()) > _MOST_VARIABLE_BYTES:
+        raise ValidationError("Together they are larger than 64 KB.")
+
+
+def validate_git_url(url: str) -> None:
+    if re.match(r"https?://[^/]*@|\w+://[^/]*:[^/]*@", url):
+        raise ValidationError("Leave the user and password out. Give a secret called GIT_TOKEN.")
+    if not re.fullmatch(r"((https?|ssh|git)://\w|file:///|\w[\w.-]*@\w[\w.-]*:)[^\s\x00]+", url):
+        raise ValidationError("Give an address such as https://github.com/org/project.git.")
+
+
+class CodeUploadManager(models.Manager["CodeUpload"]):
+    def get_queryset(self) -> models.QuerySet["CodeUpload"]:
+        return super().get_queryset().defer("archive")
+
+
+class CodeUpload(models.Model):
+    """A folder as a tar.gz. It is in the database, so that every web process can serve it."""
+
+    uploaded_by = models.ForeignKey(User, models.SET_NULL, null=True, related_name="+")
+    uploaded_at = models.DateTimeField(default=timezone.now)
+    sha256 = models.CharField(max_length=64, db_index=True)
+    size = models.PositiveIntegerField(help_text="Bytes, packed.")
+    files = models.PositiveIntegerField()
+    archive = models.BinaryField()
+
+    objects = CodeUploadManager()
+
+    class Meta:
+        ordering = ["-id"]
+        base_manager_name = "objects"
+
+    def __str__(self) -> str:
+        return f"{self.files:,} file{'' if self.files == 1 else 's'} ({self.sha256[:8]})"
+
+
+def _count(name: str, default: int, least: int, most: int, help_text: str = "") -> Any:
+    limits = [MinValueValidator(least), MaxValueValidator(most)]
+    return models.PositiveIntegerField(
+        name, default=default, validators=limits, help_text=help_text
+    )
+
+
+class Run(models.Model):
+    ASKED_FIELDS = (
+        "name",
+        "team",
+        "purpose",
+        "command",
+        "setup",
+        "git_url",
+        "git_ref",
+        "upload",
+        "env",
+        "gpus",
+        "nodes",
+        "processes_per_node",
+        "gpu_model",
+        "priority",
+        "market",
+        "on_demand_fallback",
+        "profile",
+        "instance_types",
+        "checkpoint_place",
+        "resume_from",
+        "max_cost",
+        "max_hours",
+        "max_restarts",
+        "max_recoveries",
+        "request_id",
+    )
+
+    class Stop(models.TextChoices):
+        CANCELLED = "cancelled"
+        COST = "cost", "Dollar cap"
+        HOURS = "hours", "Hours cap"
+
+    name = models.CharField(max_length=80, validators=[one_line])
+    team = models.ForeignKey(Team, models.PROTECT, related_name="+")
+    purpose = models.CharField(max_length=100, blank=True, validators=[one_line])
+    command = models.TextField(max_length=20_000, help_text="A shell command: python train.py")
+    setup = models.TextField(
+        "set-up command",
+        max_length=20_000,
+        blank=True,
+        help_text="It runs first, in the same shell: pip install -r requirements.txt",
+    )
+    git_url = models.CharField("git URL", max_length=500, blank=True, validators=[validate_git_url])
+    git_ref = models.CharField(
+        max_length=200,
+        blank=True,
+        validators=[RegexValidator(r"^\w[\w./@+-]*\Z", "Give a branch, a tag or a commit.")],
+        help_text="A branch, a tag or a commit. Empty means the default branch.",
+    )
+    upload = models.ForeignKey(
+        CodeUpload, models.PROTECT, null=True, blank=True, related_name="runs"
+    )
+    env = models.JSONField("environment", default=dict, blank=True, validators=[validate_variables])
+    gpus = _count("GPUs per node", 1, 0, 64)
+    nodes = _count("nodes", 1, 1, 64)
+    processes_per_node = models.PositiveIntegerField(
+        null=True,
+        blank=True,
+        validators=[MinValueValidator(1), MaxValueValidator(256)],
+        help_text="Empty means one for each GPU.",
+    )
+    gpu_model = models.CharField(
+        "GPU model",
+        max_length=100,
+        blank=True,
+        validators=[one_line],
+        help_text="Such as A100. Empty means any.",
+    )
+    priority = models.CharField(max_length=10, choices=Priority, default=Priority.NORMAL)
+    market = models.CharField(
+        max_length=10,
+        choices=RunMarket,
+        default=RunMarket.SPOT,
+        help_text="What to launch when no host has room.",
+    )
+    on_demand_fallback = models.BooleanField("use on-demand if no spot can be had", default=False)
+    profile = models.ForeignKey(
+        LaunchProfile,
+        models.SET_NULL,
+        null=True,
+        blank=True,
+        related_name="+",
+        verbose_name="launch profile",
+        help_text="Empty means the first that is granted to the team.",
+    )
+    instance_types = ListField(
+        blank=True,
+        default=list,
+        validators=[Each(r"[a-z0-9-]+\.[a-z0-9-]+", "an EC2 instance type")],
+        help_text="Only these, in this order. Empty means any host, then the cheapest that fit.",
+    )
+    checkpoint_place = models.CharField(
+        max_length=500,
+        blank=True,
+        validators=[lasting_place],
+        help_text="s3://bucket/prefix, or a shared folder. Each run gets its own folder there.",
+    )
+    resume_from = models.ForeignKey(
+        "self",
+        models.PROTECT,
+        null=True,
+        blank=True,
+        related_name="+",
+        help_text="A run whose last checkpoint this one starts from.",
+    )
+    max_cost = DollarField(
+        "dollar cap",
+        null=True,
+        blank=True,
+        validators=[MinValueValidator(Decimal("0.01"))],
+        help_text="At a cap, it saves a checkpoint and stops.",
+    )
+    max_hours = models.DecimalField(
+        "hours cap",
+        max_digits=8,
+        decimal_places=4,
+        default=Decimal(24),
+        validators=[MinValueValidator(Decimal("0.0001")), MaxValueValidator(8760)],
+        help_text="Over all its attempts. Waiting does not count.",
+    )
+    max_restarts = _count("most restarts", 0, 0, 100, "After its own code fails.")
+    max_recoveries = _count("most recoveries", 10, 0, 100, "After losing a machine or a GPU.")
+    request_id = models.CharField(
+        max_length=100,
+        default=new_request_id,
+        validators=[one_line],
+        help_text="Sending the same id again gives the same run.",
+    )
+
+    sealed_secrets = models.TextField(blank=True, editable=False)
+    secret_names = models.JSONField(default=list, editable=False)
+    user = models.ForeignKey(User, models.SET_NULL, null=True, editable=False, related_name="+")
+    owner = models.CharField(max_length=150, editable=False)
+    label = models.CharField(
+        max_length=100, editable=False, db_index=True, help_text="Its name in the ledger."
+    )
+    submitted_at = models.DateTimeField(default=timezone.now, editable=False)
+    ended_at = models.DateTimeField(null=True, editable=False)
+
+    state = models.CharField(
+        max_length=10, choices=RunState, default=RunState.QUEUED, editable=False, db_index=True
+    )
+    reason = models.TextField(blank=True, editable=False, help_text="Why it waits, or ended.")
+    waiting_since = models.DateTimeField(null=True, editable=False, db_index=True)
+    due_at = models.DateTimeField(
+        null=True, editable=False, db_index=True, help_text="Empty once its machines are gone."
+    )
+    stop = models.CharField(max_length=10, choices=Stop, blank=True, editable=False)
+    stop_saves = models.BooleanField(default=True, editable=False)
+    deadline = models.DateTimeField(null=True, editable=False, help_text="When it meets a cap.")
+
+    step = models.BigIntegerField(null=True, editable=False)
+    total_steps = models.BigIntegerField(null=True, editable=False)
+    metrics = models.JSONField(default=dict, editable=False, help_text="The latest of each.")
+    stalled_since = models.DateTimeField(null=True, editable=False)
+    checkpoints = models.CharField(
+        max_length=600, editable=False, help_text="Its own folder. A bare name is on the host."
+    )
+    checkpoint_step = models.BigIntegerField(null=True, editable=False)
+    checkpoint_at = models.DateTimeField(null=True, editable=False)
+    checkpoint_path = models.CharField(max_length=1000, blank=True, editable=False)
+    checkpoint_host = models.ForeignKey(
+        Host,
+        models.SET_NULL,
+        null=True,
+        editable=False,
+        related_name="+",
+        help_text="Set when the last checkpoint is only on this host.",
+    )
+
+    class Meta:
+        ordering = ["-id"]
+        constraints = [models.UniqueConstraint(fields=["owner", "request_id"], name="one_run")]
+
+    def __str__(self) -> str:
+        return self.label or self.name
+
+    def get_absolute_url(self) -> str:
+        return reverse("run", args=[self.pk])
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ENDED_STATES
+
+    @property
+    def processes(self) -> int:
+        return self.processes_per_node or max(1, self.gpus)
+
+    @property
+    def checkpoints_last(self) -> bool:
+        """Whether its folder is one that other hosts can reach."""
+        return "/" in self.checkpoints

@@ -1,0 +1,45 @@
+"""Runs' entries in the "Needs attention" list."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+from django.db.models import Count, Q
+from django.utils import timezone
+
+from core.attention import AT_ONCE, Item
+from core.money import format_usd
+from training import costs
+from training.models import Run, RunState
+
+_WAITED_LONG = timedelta(minutes=30)
+_FAILURE_SHOWN_FOR = timedelta(hours=12)
+
+
+def troubled_runs() -> Iterator[Item]:
+    now = timezone.now()
+    troubled = Run.objects.filter(
+        Q(state=RunState.RUNNING, stalled_since__isnull=False)
+        | Q(waiting_since__lt=now - _WAITED_LONG)
+        | Q(state=RunState.FAILED, ended_at__gt=now - _FAILURE_SHOWN_FOR)
+    )
+    runs = list(troubled.annotate(tries=Count("attempts")))
+    cost_of = costs.of_each(runs) if runs else {}
+    for run in runs:
+        cost = cost_of[run.pk]
+        about: dict[str, Any] = {"url": run.get_absolute_url(), "hourly_micros": cost.total.hourly}
+        about |= {"owner": run.owner, "team_id": run.team_id, "notify_after": AT_ONCE}
+        key = f"run:{run.pk}:{run.tries}"
+        if run.stalled_since:
+            quiet = (now - run.stalled_since).total_seconds()
+            wasted = f", which has cost {format_usd(spent)}" if (spent := cost.over(quiet)) else ""
+            detail = (
+                f"No step has finished for {quiet / 60:.0f} minutes{wasted}. A hung job can still "
+                "show 100% GPU use."
+            )
+            yield Item(f"{key}:stalled", f"The run {run} has stalled", detail, urgent=True, **about)
+        elif run.waiting_since:
+            yield Item(f"{key}:waiting", f"The run {run} is still waiting", run.reason, **about)
+        else:
+            about["notify_after"] = None  # its end was mailed
+            yield Item(f"{key}:failed", f"The run {run} failed", run.reason, **about)

@@ -1,0 +1,210 @@
+"""Submitting, cloning and cancelling runs, for the pages, the API and the admin site alike."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from secrets import token_hex
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.db import transaction
+from django.utils import timezone
+
+from core import access, audit, live, locks, teams
+from core.models import User
+from fleet import specs
+from fleet.launching import requests
+from fleet.models import Launch
+from training import lifecycle, secrets
+from training.models import Run, RunMarket
+from training.scheduling import choosing, machines, placing, watching
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What would happen to a run that was submitted now."""
+
+    outlook: str
+    hourly_cost: Decimal | None
+    """Of the machines that it would launch. None if it would launch none, or they are unpriced."""
+    warnings: list[str]
+
+
+def may_see_inside(user: Any, run: Run) -> bool:
+    """Its command, environment, timeline and log. Anyone may see that it exists, and its cost."""
+    return access.operates(user, run.team_id)
+
+
+def check_sees_inside(user: Any, run: Run) -> None:
+    access.check_operates(user, run.team_id)
+
+
+def check(run: Run, secret_values: Mapping[str, str], *, actor: User) -> None:
+    """Raises ValidationError or PermissionDenied for a run that must not be accepted."""
+    # A browser sends CRLF, and a shell would take the CR as part of the last word.
+    run.command, run.setup = (text.replace("\r\n", "\n") for text in (run.command, run.setup))
+    run.clean_fields(exclude=[field.name for field in Run._meta.fields if not field.editable])
+    access.check_operates(actor, run.team_id)
+    run.user, run.owner = actor, actor.username
+    run.instance_types = list(dict.fromkeys(run.instance_types))
+    secrets.check(run, secret_values)
+    _check_code(run, actor)
+    _check_machines(run, actor)
+    if run.resume_from:
+        _check_resuming(run, actor)
+
+
+def _check_code(run: Run, actor: User) -> None:
+    if run.git_url and run.upload:
+        raise ValidationError({"git_url": "Give a git URL or upload a folder, not both."})
+    if run.git_ref and not run.git_url:
+        raise ValidationError({"git_url": "Give the repository that the git ref is in."})
+    if run.upload and run.upload.uploaded_by_id != actor.pk:
+        used_by = run.upload.runs.order_by().values_list("team", flat=True).distinct()
+        if not any(access.operates(actor, team_id) for team_id in used_by):
+            raise ValidationError({"upload": "That is somebody else's upload."})
+
+
+def _check_machines(run: Run, actor: User) -> None:
+    if run.on_demand_fallback and run.market != RunMarket.SPOT:
+        raise ValidationError({"on_demand_fallback": "This is for runs on spot only."})
+    if run.gpu_model and not run.gpus:
+        raise ValidationError({"gpu_model": "A run with no GPUs has no GPU model."})
+    if run.profile:
+        requests.check_granted(run.profile, run.team, actor)
+    known = specs.known()
+    for name in run.instance_types:
+        if name not in known:
+            problem = "is not a type that GPU Ledger knows"
+        elif known[name].gpu_count < run.gpus:
+            problem = f"has fewer than the {run.gpus} GPUs that each node needs"
+        elif not choosing.is_model(run.gpu_model, known[name].gpu_model):
+            problem = f"has no {run.gpu_model}"
+        else:
+            continue
+        raise ValidationError({"instance_types": f"{name} {problem}."})
+
+
+def _check_resuming(run: Run, actor: User) -> None:
+    source = run.resume_from
+    assert source
+    check_sees_inside(actor, source)
+    # One that saved nothing of its own still stands where the run before it stopped.
+    while source.resume_from and source.checkpoint_step == source.resume_from.checkpoint_step:
+        source = source.resume_from
+    host = source.checkpoint_host
+    if not source.checkpoint_step:
+        raise ValidationError({"resume_from": f"{source} has saved no checkpoint."})
+    if host and (host.status == "retired" or (host.instance and host.instance.asked_to)):
+        raise ValidationError(
+            {"resume_from": f"The checkpoints of {source} were only on {host}, which is gone."}
+        )
+    run.resume_from, run.checkpoint_host = source, host
+    run.step = run.checkpoint_step = source.checkpoint_step
+    run.checkpoint_at, run.checkpoint_path = source.checkpoint_at, source.checkpoint_path
+
+
+def preview(run: Run, secret_values: Mapping[str, str], *, actor: User) -> Preview:
+    check(run, secret_values, actor=actor)
+    now = timezone.now()
+    choice = choosing.choose(placing.need_of(run, now), placing.survey(now))
+    if choice.seats:
+        where = ", ".join(seat.machine.name for seat in choice.seats)
+        return Preview(f"It would start now, on {where}.", None, list(_warnings(run, None)))
+    if run.market == RunMarket.EXISTING or not choice.may_launch:
+        return Preview(f"It would wait. {choice.why_not}", None, list(_warnings(run, None)))
+    try:
+        launch = machines.plan(run, run.nodes)
+        found = requests.check(launch, actor=actor)
+    except ValidationError as refusal:
+        why = f"{choice.why_not} It cannot launch machines. {' '.join(refusal.messages)}"
+        return Preview(f"It would wait. {why}", None, list(_warnings(run, None)))
+    first = found.first_choice
+    market = launch.get_market_display().lower()
+    outlook = f"No host has room, so it would launch {run.nodes} × {first.instance_type}, {market}."
+    return Preview(outlook, found.hourly_cost, [*_warnings(run, launch), *found.warnings])
+
+
+def _warnings(run: Run, launch: Launch | None) -> Iterator[str]:
+    if run.checkpoint_place or (launch and launch.profile and launch.profile.checkpoint_place):
+        return
+    if launch:
+        yield (
+            "It has no checkpoint place, so its checkpoints are lost with its machines: when AWS "
+            "interrupts them, and when it ends. Give an s3:// address."
+        )
+    elif run.nodes > 1:
+        yield "It has no checkpoint place that all its nodes can read, so it could not resume."
+
+
+@transaction.atomic
+def submit(run: Run, secret_values: Mapping[str, str], *, actor: User) -> Run:
+    """Returns the run, which is the earlier one if its request id has been seen."""
+    locks.hold_until_commit("runs")
+    check(run, secret_values, actor=actor)
+    if earlier := Run.objects.filter(owner=run.owner, request_id=run.request_id).first():
+        asked = ("name", "team_id", "command", "gpus", "nodes", "env")
+        if any(getattr(earlier, name) != getattr(run, name) for name in asked):
+            raise ValidationError({"request_id": f"It was used for another run, {earlier}."})
+        return earlier
+    warnings = preview(run, secret_values, actor=actor).warnings
+    run.purpose = teams.purpose_named(run.purpose)
+    secrets.seal(run, secret_values)
+    run.waiting_since, run.reason = timezone.now(), "Looking for a place."
+    audit.save(run, actor=actor, also={"secrets": (None, run.secret_names)})
+    # The random part keeps two installations that share a bucket apart.
+    folder = f"run-{run.pk}-{token_hex(4)}"
+    run.checkpoints = (
+        f"{run.checkpoint_place.rstrip('/')}/{folder}" if run.checkpoint_place else folder
+    )
+    run.label = f"{run.name} #{run.pk}"
+    run.save(update_fields=["label", "checkpoints"])
+    lifecycle.note(run, f"Submitted by {actor}.")
+    for warning in warnings:
+        lifecycle.note(run, warning, warning=True)
+    lifecycle.hasten(run)
+    return run
+
+
+def cloned(source: Run, changes: Mapping[str, Any], *, actor: User) -> dict[str, Any]:
+    """The fields of a run like this one. New code takes the place of the old, of either kind."""
+    check_sees_inside(actor, source)
+    fields = {name: getattr(source, name) for name in Run.ASKED_FIELDS if name != "request_id"}
+    if changes.get("upload") or changes.get("git_url"):
+        fields |= {"upload": None, "git_url": "", "git_ref": ""}
+    if changes.get("market", RunMarket.SPOT) != RunMarket.SPOT:
+        fields["on_demand_fallback"] = False
+    return fields | dict(changes)
+
+
+def cloned_secrets(source: Run, given: Mapping[str, str], *, actor: User) -> dict[str, str]:
+    """Those given, and the source's others. A teammate's command could print those."""
+    missing = [name for name in source.secret_names if name not in given]
+    if missing and source.user_id != actor.pk:
+        only = f"Only {source.owner} can reuse the secrets of {source}."
+        raise ValidationError({"secrets": f"{only} Give your own {', '.join(missing)}."})
+    try:
+        return (secrets.unseal(source) if missing else {}) | dict(given)
+    except secrets.UnreadableError as error:
+        raise ValidationError({"secrets": str(error)}) from None
+
+
+@transaction.atomic
+def cancel(run: Run, *, save: bool = True, actor: audit.Actor) -> None:
+    """Asking twice is harmless, and asking again without `save` stops waiting for the save."""
+    access.check_operates(actor, run.team_id)
+    run = lifecycle.lock(run.pk)
+    if run.ended and not run.stop:
+        raise ValidationError(f"{run} has already {run.state}.")
+    if run.ended or (run.stop and (save or not run.stop_saves)):
+        return
+    run.stop, run.stop_saves = run.stop or Run.Stop.CANCELLED, save
+    run.save(update_fields=["stop", "stop_saves"])
+    audit.record(actor, "cancelled", run, {"saves first": (None, save)})
+    lifecycle.note(run, f"{actor or 'The system'} asked it to stop{'' if save else ' at once'}.")
+    if attempt := run.attempts.filter(ended_at=None).first():
+        watching.watch(run, attempt, timezone.now())
+        lifecycle.hasten(run)
+    else:
+        watching.end_stopped(run)
+    live.publish("runs")

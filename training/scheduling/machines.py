@@ -1,0 +1,233 @@
+"""The machines that a run launches: getting what it lacks, and ending what it does not need."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+from urllib.parse import urlsplit
+
+from django.conf import settings
+from django.core.exceptions import PermissionDenied, ValidationError
+from django.db import transaction
+from django.db.models import Max, Q, QuerySet
+from django.utils import timezone
+
+from core import access, heartbeats
+from fleet import quotes, specs
+from fleet.cloud import TypeSpec
+from fleet.launching import preview, requests, sweep
+from fleet.models import (
+    CloudAccount,
+    Gpu,
+    Instance,
+    Interruption,
+    Launch,
+    LaunchProfile,
+    LaunchState,
+    Market,
+)
+from fleet.models.instances import GONE_STATES
+from fleet.pricing.book import PriceBook
+from training import lifecycle
+from training.models import Job, Outcome, Run, RunMarket
+from training.scheduling.choosing import is_model
+
+# AWS charges nothing for a first hour that it interrupts, unless we end the machine before it does.
+LEFT_FOR_AWS = timedelta(minutes=5)
+LONGEST_IDLE = timedelta(minutes=20)
+UNUSED_MACHINES_A_NODE = 3
+_POOL_AVOIDED_FOR = timedelta(hours=1)
+_MOST_DEFAULT_TYPES = 4
+
+
+def of(run: Run) -> QuerySet[Instance]:
+    return Instance.objects.filter(attempt__launch__run=run.label)
+
+
+def _alive(run: Run) -> QuerySet[Instance]:
+    return of(run).exclude(state__in=GONE_STATES)
+
+
+def _under_way(run: Run) -> QuerySet[Launch]:
+    return Launch.objects.filter(run=run.label, state=LaunchState.LAUNCHING)
+
+
+def all_gone(run: Run) -> bool:
+    return not _under_way(run).exists() and not _alive(run).exists()
+
+
+def plan(run: Run, count: int) -> Launch:
+    """An unsaved launch. Raises ValidationError with the reason why there can be none."""
+    profile = run.profile or _default_profile(run)
+    url = settings.GPULEDGER_URL
+    in_the_clear = urlsplit(url).scheme == "http" and not preview.is_unreachable(url)
+    if in_the_clear and not settings.GPULEDGER_RUNS_OVER_HTTP:
+        raise ValidationError(
+            "Commands and secrets would travel unencrypted. Serve GPU Ledger over HTTPS, or set "
+            "GPULEDGER_RUNS_OVER_HTTP=true on a network that you trust."
+        )
+    spot = run.market == RunMarket.SPOT
+    strategy = Launch.Strategy.PRIORITIZED if run.instance_types else Launch.Strategy.LOWEST_PRICE
+    return Launch(
+        name=run.label or run.name,
+        run=run.label,
+        profile=profile,
+        team=run.team,
+        purpose=run.purpose,
+        count=count,
+        instance_types=run.instance_types or _default_types(run, profile),
+        market=Market.SPOT if spot else Market.ON_DEMAND,
+        on_demand_fallback=spot and run.on_demand_fallback,
+        strategy=strategy,
+    )
+
+
+def _default_profile(run: Run) -> LaunchProfile:
+    usable = LaunchProfile.objects.filter(
+        account__mode=CloudAccount.Mode.OPERATE, account__disconnected_at=None
+    )
+    profile = usable.filter(teams=run.team).first()
+    if not profile and access.allows(run.user, access.Can.ADMINISTER):
+        profile = usable.first()
+    if not profile:
+        raise ValidationError(f"No launch profile of an operated account is granted to {run.team}.")
+    return profile
+
+
+def _default_types(run: Run, profile: LaunchProfile) -> list[str]:
+    """The cheapest that have enough GPUs, and a few like it to fall back on."""
+    if not run.gpus:
+        raise ValidationError("A run with no GPUs launches only the instance types that it names.")
+    book, priced = PriceBook(timezone.now()), list[tuple[int, TypeSpec]]()
+    for spec in specs.known().values():
+        fits = spec.gpu_count >= run.gpus and is_model(run.gpu_model, spec.gpu_model)
+        if fits and spec.architecture == "x86_64":
+            place = (profile.account, profile.region, "", spec.name)
+            if micros := quotes.price_now(book, *place, Market.ON_DEMAND).micros:
+                priced.append((round(micros), spec))
+    if not priced:
+        wanted = f"{run.gpus} × {run.gpu_model or 'GPU'}"
+        raise ValidationError(f"No instance type with a known price has {wanted}.")
+    priced.sort(key=lambda pair: (pair[0], pair[1].name))
+    return [s.name for price, s in priced[:_MOST_DEFAULT_TYPES] if price <= 2 * priced[0][0]]
+
+
+def provide(run: Run, now: datetime) -> tuple[bool, str]:
+    """Launch what it lacks. Returns whether machines are on their way, and what to tell its owner.
+
+    The caller holds the run's lock.
+    """
+    if launch := _under_way(run).first():
+        return True, f"Launching {_some(launch.count)}. {launch.message}".strip()
+    usable = _alive(run).exclude(pk__in=_spoiled(run)).count()
+    if usable >= run.nodes:
+        return True, f"Waiting for its {'machine' if usable == 1 else 'machines'} to start up."
+    if short := _fell_short(run):
+        assert short[0].finished_at
+        pause = timedelta(seconds=min(300, 60 * 1.6 ** (len(short) - 1)))
+        if now < (again := short[0].finished_at + pause):
+            return False, f"{short[0].message} It tries again at {again:%H:%M:%S} UTC.".strip()
+    try:
+        with transaction.atomic():
+            launch = _launch(run, run.nodes - usable, now)
+    except ValidationError as refusal:
+        return False, f"It cannot launch machines. {' '.join(refusal.messages)}"
+    except PermissionDenied as refusal:
+        return False, f"It cannot launch machines as {run.owner}. {refusal}"
+    if not short:
+        kinds = f"{launch.get_market_display().lower()}: {', '.join(launch.instance_types)}"
+        lifecycle.note(run, f"Launching {_some(launch.count)} ({kinds}).")
+    return True, f"Launching {_some(launch.count)}."
+
+
+def _some(count: int) -> str:
+    return "a machine" if count == 1 else f"{count} machines"
+
+
+def _launch(run: Run, count: int, now: datetime) -> Launch:
+    if not run.user:
+        raise PermissionDenied("That user has been deleted.")
+    launch = plan(run, count)
+    # A survivor's partners need the same GPUs.
+    if survivor := _alive(run).exclude(pk__in=_spoiled(run)).first():
+        known = specs.known()
+        alike = [n for n in launch.instance_types if known[n].gpu_model == survivor.gpu_model]
+        launch.instance_types = alike or [survivor.instance_type]
+    lost = Interruption.objects.filter(instance__in=of(run), noticed_at__gt=now - _POOL_AVOIDED_FOR)
+    pools = lost.order_by().values_list("instance_type", "zone").distinct()
+    launch.plan = {"last_resort": [[*pool, Market.SPOT] for pool in pools]}
+    run.profile = launch.profile
+    run.save(update_fields=["profile"])
+    return requests.submit(launch, actor=run.user)
+
+
+def _fell_short(run: Run) -> Sequence[Launch]:
+    """Its latest launches, newest first, for as long as each got less than it asked for."""
+    short = []
+    for launch in Launch.objects.filter(run=run.label)[:5]:
+        if launch.state not in (LaunchState.FAILED, LaunchState.PARTIAL):
+            break
+        short.append(launch)
+    return short
+
+
+def _spoiled(run: Run) -> set[int]:
+    """Its machines that will take no further attempt."""
+    hurt = Job.objects.filter(~Q(fault="") | Q(outcome="interrupted"), attempt__run=run)
+    sick = Gpu.objects.filter(host__instance__in=_alive(run)).exclude(health="")
+    spoiled = (
+        Q(pk__in=hurt.values("host__instance"))
+        | Q(interruptions__kind=Interruption.Kind.INTERRUPTION)
+        | Q(hosts__drained_at__isnull=False)
+        | ~Q(state__in=["pending", "running"])
+        | ~Q(asked_to="")
+    )
+    found = set(_alive(run).filter(spoiled).values_list("pk", flat=True))
+    for instance in _alive(run).filter(pk__in=sick.values("host__instance")):
+        if instance.gpu_count - sick.filter(host__instance=instance).count() < run.gpus:
+            found.add(instance.pk)
+    return found
+
+
+def never_used(run: Run) -> int:
+    """How many of its machines it has paid for and ended without any job on them."""
+    worked = Job.objects.filter(attempt__run=run).values("host__instance")
+    ended = of(run).filter(actions__kind="terminate").exclude(pk__in=worked)
+    return ended.exclude(interruptions__kind=Interruption.Kind.INTERRUPTION).distinct().count()
+
+
+def release(run: Run, now: datetime) -> None:
+    """End whatever it does not need. The caller holds the run's lock."""
+    if all_gone(run):
+        return
+    jobs = Job.objects.filter(attempt__run=run)
+    at_work = set(jobs.filter(attempt__ended_at=None).values_list("host__instance", flat=True))
+    waiting = run.waiting_since is not None
+    if not waiting and not of(run).filter(pk__in=at_work).exists():
+        for launch in _under_way(run).filter(cancelled_at=None):
+            with suppress(ValidationError):  # it has just finished, and the next pass sees that
+                requests.cancel(launch, actor=None)
+    spare, spoiled = _alive(run).exclude(pk__in=at_work | _left_for_aws(run, now)), _spoiled(run)
+    if not waiting:
+        sweep.terminate(spare, "Its run has ended." if run.ended else "Its run is elsewhere.")
+        return
+    sweep.terminate(spare.filter(pk__in=spoiled), "Its run can no longer use it.")
+    if heartbeats.up_for(now) < LONGEST_IDLE:
+        return
+    for instance in spare.filter(asked_to="").annotate(done=Max("hosts__jobs__ended_at")):
+        if (
+            instance.pk not in spoiled
+            and now - (instance.done or instance.first_seen_at) > LONGEST_IDLE
+        ):
+            why = f"It had no job for {LONGEST_IDLE.seconds // 60} minutes."
+            sweep.terminate(spare.filter(pk=instance.pk), why)
+            lifecycle.note(run, f"{instance.provider_id} is being ended. {why}", warning=True)
+
+
+def _left_for_aws(run: Run, now: datetime) -> set[int]:
+    since = now - LEFT_FOR_AWS
+    noticed = _alive(run).filter(interruptions__deadline__gt=since).values_list("pk", flat=True)
+    # The job's word can arrive before the notice does.
+    told = Job.objects.filter(
+        Q(fault=Outcome.PREEMPTED) | Q(outcome="interrupted"), attempt__run=run, ended_at__gt=since
+    )
+    return {*noticed, *told.values_list("host__instance", flat=True)}

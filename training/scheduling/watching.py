@@ -1,0 +1,181 @@
+"""Seeing an attempt through: its machines' troubles, its caps, and what follows when it ends."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+from django.conf import settings
+
+from core import heartbeats, live
+from fleet import allocations
+from fleet.models import Allocation, HostStatus, InstanceState, Interruption
+from training import lifecycle, progress
+from training.models import Attempt, Job, Outcome, Run, RunState
+from training.models.attempts import MACHINE_FAULTS, OWN_FAULTS
+from training.scheduling import caps, verdicts
+
+# A GPU's fault reaches us in a report, which can come after the crash that it caused.
+_WAIT_FOR_A_REPORT = timedelta(seconds=20)
+_ORDERS = ("run", "stop", "kill")
+
+
+def watch(run: Run, attempt: Attempt, now: datetime) -> None:
+    """The caller holds the run's lock."""
+    jobs = list(
+        attempt.jobs.select_related("host__instance", "host__runner").prefetch_related(
+            "allocations__gpu"
+        )
+    )
+    for job in jobs:
+        _examine(job, attempt, now)
+    _check_caps(run, jobs, now)
+    want = verdicts.order(_nodes(jobs), stopping=bool(run.stop), saves=run.stop_saves)
+    attempt.want = max(want, attempt.want, key=_ORDERS.index)
+    for job in jobs:
+        if attempt.want != "run" and not job.offered and not job.ended_at:
+            job.outcome, job.ended_at = "stopped", now
+            job.save(update_fields=["outcome", "ended_at"])
+    starts = [job.started_at for job in jobs if job.started_at]
+    if not attempt.started_at and len(starts) == len(jobs):
+        attempt.started_at = max(starts)
+    attempt.save(update_fields=["want", "started_at"])
+    ends = [job.ended_at for job in jobs if job.ended_at]
+    if len(ends) < len(jobs):
+        _show(run, attempt, jobs)
+        return
+    in_order = sorted(jobs, key=lambda job: job.ended_at or now)
+    outcome, reason = verdicts.judge(_nodes(in_order), stopping=bool(run.stop))
+    unreported = any(not j.host.sampled_at or j.host.sampled_at <= max(ends) for j in jobs)
+    if (
+        outcome == Outcome.FAILED
+        and run.gpus
+        and unreported
+        and now - max(ends) < _WAIT_FOR_A_REPORT
+    ):
+        return
+    attempt.ended_at, attempt.outcome, attempt.reason = max(ends), outcome, reason
+    attempt.save(update_fields=["ended_at", "outcome", "reason"])
+    held = [allocation.pk for job in jobs for allocation in job.allocations.all()]
+    allocations.end(Allocation.objects.filter(pk__in=held), max(ends))
+    _carry_on(run, attempt, now)
+
+
+def _nodes(jobs: Sequence[Job]) -> list[verdicts.Node]:
+    return [
+        verdicts.Node(
+            job.host.name,
+            bool(job.ended_at),
+            job.outcome,
+            job.exit_code,
+            job.fault,
+            job.fault_detail,
+        )
+        for job in jobs
+    ]
+
+
+def _examine(job: Job, attempt: Attempt, now: datetime) -> None:
+    if job.outcome == "succeeded":
+        return
+    before = (job.fault, job.ended_at)
+    gone = "" if job.ended_at else _why_gone(job, now)
+    if not job.fault:
+        job.fault, job.fault_detail = _fault(job, attempt, gone)
+    if gone:
+        job.ended_at = now
+    if (job.fault, job.ended_at) != before:
+        job.save(update_fields=["fault", "fault_detail", "ended_at"])
+
+
+def _why_gone(job: Job, now: datetime) -> str:
+    host, patience = job.host, settings.GPULEDGER_LOST_AFTER
+    assert host.instance
+    if host.instance.state not in (InstanceState.RUNNING, InstanceState.UNKNOWN):
+        return f"{host} is {host.instance.state_label.lower()}."
+    if host.status == HostStatus.RETIRED:
+        return f"{host} was retired."
+    if now - host.runner.heard_at > patience and heartbeats.up_for(now) > patience:
+        return f"{host} has not been heard since {host.runner.heard_at:%H:%M:%S} UTC."
+    return ""
+
+
+def _fault(job: Job, attempt: Attempt, gone: str) -> tuple[str, str]:
+    host, held = job.host, list(job.allocations.all())
+    assert host.instance
+    notices = host.instance.interruptions.filter(kind=Interruption.Kind.INTERRUPTION)
+    if notices.filter(noticed_at__gte=attempt.placed_at - timedelta(minutes=2)).exists():
+        return Outcome.PREEMPTED, f"AWS is reclaiming {host}."
+    if gone:
+        return Outcome.HOST_LOST, gone
+    if gpu := next((allocation.gpu for allocation in held if allocation.gpu.health), None):
+        return Outcome.GPU_FAILED, f"{gpu} has failed. {gpu.fault}"
+    if not job.ended_at and host.instance.asked_to:
+        return Outcome.EVICTED, f"Someone asked to {host.instance.asked_to} {host}."
+    if not job.ended_at and any(allocation.ended_at for allocation in held):
+        return Outcome.EVICTED, f"Its GPUs on {host} were taken back."
+    return "", ""
+
+
+def _check_caps(run: Run, jobs: Sequence[Job], now: datetime) -> None:
+    if run.stop:
+        return
+    run.deadline, kind = caps.nearest(run, now)
+    if run.deadline <= now or any(job.outcome == "limit" for job in jobs):
+        run.stop = kind
+    run.save(update_fields=["deadline", "stop"])
+
+
+def _show(run: Run, attempt: Attempt, jobs: Sequence[Job]) -> None:
+    """The state of a run whose attempt has not ended."""
+    hurt = sorted((job for job in jobs if job.fault), key=lambda j: MACHINE_FAULTS.index(j.fault))
+    saving = "It is saving a checkpoint." if attempt.want == "stop" else "Its job is being ended."
+    if run.stop:
+        lifecycle.move(run, RunState.STOPPING, f"{caps.why_stopped(run)} {saving}".strip())
+    elif hurt:
+        _announce(run, hurt[0].fault, hurt[0].fault_detail)
+        lifecycle.move(run, run.state, f"{hurt[0].fault_detail} {saving}")
+    elif attempt.started_at:
+        lifecycle.move(run, RunState.RUNNING)
+        _check_steps(run, attempt, jobs[0])
+
+
+def _announce(run: Run, outcome: str, reason: str) -> None:
+    state = RunState.PREEMPTED if outcome == Outcome.PREEMPTED else RunState.RECOVERING
+    if run.state not in (state, RunState.PREEMPTED):
+        lifecycle.note(run, reason, warning=True)
+        lifecycle.move(run, state, reason)
+
+
+def _check_steps(run: Run, attempt: Attempt, first: Job) -> None:
+    attempt.run = run
+    since = progress.stalled_since(attempt, first.host.runner.heard_at)
+    if bool(since) != bool(run.stalled_since):
+        stalled = f"Stalled: no step has finished since step {attempt.step or 0:,}."
+        lifecycle.note(run, stalled if since else "It is no longer stalled.", warning=bool(since))
+        run.stalled_since = since
+        run.save(update_fields=["stalled_since"])
+        live.publish("alerts")
+
+
+def _carry_on(run: Run, attempt: Attempt, now: datetime) -> None:
+    if attempt.outcome == Outcome.SUCCEEDED:
+        return lifecycle.end(run, RunState.SUCCEEDED, "")
+    if attempt.outcome == Outcome.STOPPED:
+        return end_stopped(run)
+    own_fault = attempt.outcome in OWN_FAULTS
+    faults, most = (
+        (OWN_FAULTS, run.max_restarts) if own_fault else (MACHINE_FAULTS, run.max_recoveries)
+    )
+    if run.attempts.filter(outcome__in=faults).count() > most:
+        used = f"It has no {'restart' if own_fault else 'recovery'} left, having used {most}."
+        limit = used if most or not own_fault else ""
+        return lifecycle.end(run, RunState.FAILED, f"{attempt.reason} {limit}".strip())
+    _announce(run, attempt.outcome, attempt.reason)
+    run.waiting_since, run.deadline, run.due_at = now, None, now
+    return run.save(update_fields=["waiting_since", "deadline", "due_at"])
+
+
+def end_stopped(run: Run) -> None:
+    saved = (
+        f"Its last checkpoint is at step {run.checkpoint_step:,}." if run.checkpoint_step else ""
+    )
+    lifecycle.end(run, RunState.CANCELLED, f"{caps.why_stopped(run)} {saved}".strip())
