@@ -1,4 +1,4 @@
-"""What the server hands to a new host: the agent as one file, its installer and its unit."""
+"""What the server hands to a new host: the agent as one file, its installer and its units."""
 
 from __future__ import annotations
 
@@ -57,7 +57,8 @@ def single_file() -> bytes:
 def install_script(server_url: str) -> str:
     """Raises ValueError for an address that the agent would refuse."""
     server, unit = shlex.quote(_checked(server_url)), systemd_unit(server_url).rstrip()
-    return _fill("install.sh", SERVER=server, UNIT=unit)
+    socket, job = _fill("gpuledger-job.socket").rstrip(), _fill("gpuledger-job@.service").rstrip()
+    return _fill("install.sh", SERVER=server, UNIT=unit, SOCKET=socket, JOB=job)
 
 
 def systemd_unit(server_url: str) -> str:

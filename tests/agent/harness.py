@@ -111,6 +111,7 @@ class Server:
         self.enrollments = []
         self.hosts = {}
         self.credentials = set()
+        self._host_of = {}
         self.deliveries = []
         self.notices = []
         self.versions = {}
@@ -158,7 +159,7 @@ class Server:
         body = None
         if path in BODIES:
             try:
-                body = self._decode(path, raw)
+                body = self._decode(path, raw, self._host_of.get(bearer))
             except ValueError as error:
                 self.violations.append(str(error))
                 return 400, {"detail": str(error)}
@@ -179,13 +180,13 @@ class Server:
             return self._enrol(body)
         return (200, self.downloads[path]) if path in self.downloads else (404, "<h1>No</h1>")
 
-    def _decode(self, path, raw):
+    def _decode(self, path, raw, host):
         if len(raw) > protocol.MAX_BODY_BYTES:
             raise ValueError("the body is too large")
         body = msgspec.json.decode(raw, type=BODIES[path])
         _check_known_fields(json.loads(raw), msgspec.to_builtins(body))
         for report in body.reports if path == REPORTS else []:
-            if self.versions.setdefault(report.times[0], report) != report:
+            if self.versions.setdefault((host, report.times[0]), report) != report:
                 raise ValueError("a report changed when it was sent again")
         return body
 
@@ -193,6 +194,7 @@ class Server:
         credential = secrets.token_urlsafe()
         self.credentials.add(credential)
         host = self.hosts.setdefault(enrollment.install_secret, len(self.hosts) + 1)
+        self._host_of[credential] = host
         self.enrollments.append(enrollment)
         status = "awaiting_approval" if enrollment.cloud else "attached"
         reply = {"credential": credential, "host_id": host, "status": status}

@@ -23,6 +23,8 @@ from tests.support.needs import need
         (["--spool-mb", "-1"], "--spool-mb: must be from"),
         (["--name", " "], "--name: must have 1 to 200"),
         (["--token", "two\nlines"], "the token has spaces"),
+        (["--server", "http://ledger.example", "--allow-runs"], "--allow-runs needs an https://"),
+        (["--address", "10.0.0.5:29500"], "--address: must be a host name or an IP address"),
         (["--cloud", "gcp"], "--cloud: invalid choice"),
         (["--cloud", "aws"], "AWS_EC2_METADATA_DISABLED is true"),
     ],
@@ -34,6 +36,19 @@ def test_bad_input_is_refused_with_its_cause(flags, message, monkeypatch, capsys
         config.parse(["--server", "http://127.0.0.1:9", *flags])
     assert ended.value.code == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("server", "flags", "allowed"),
+    [
+        ("https://ledger.example", ["--allow-runs"], True),
+        ("http://localhost:9", ["--allow-runs"], True),
+        ("http://ledger.example", ["--allow-runs", "--allow-runs-over-http"], True),
+        ("http://ledger.example", ["--allow-runs-over-http"], False),
+    ],
+)
+def test_runs_are_allowed_over_https_on_loopback_or_by_choice(server, flags, allowed):
+    assert config.parse(["--server", server, *flags]).allow_runs == allowed
 
 
 def test_a_first_start_without_a_token_says_how_to_get_one(start):

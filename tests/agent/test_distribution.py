@@ -18,6 +18,7 @@ DOWNLOAD = "/agent/gpuledger-agent.pyz"
 PROGRAM = "usr/local/bin/gpuledger-agent"
 SETTINGS = "etc/gpuledger-agent.env"
 UNIT = "etc/systemd/system/gpuledger-agent.service"
+JOB_UNIT = "etc/systemd/system/gpuledger-job@.service"
 
 
 def test_the_single_file_runs_on_a_python_with_nothing_installed(start, server, tmp_path):
@@ -52,8 +53,8 @@ class Host:
         state = shlex.quote(str(self.root / "var/lib/gpuledger-agent"))
         enrol = f"""mkdir -p {state}; echo '{{"credential": "c"}}' > {state}/state.json"""
         self.stand_in("systemctl", f'if [ "$1" = restart ]; then {enrol}; fi')
-        self.stand_in("useradd", f"touch {folder}/user")
-        self.stand_in("id", f"test -e {folder}/user")
+        self.stand_in("useradd", f'for user; do :; done; touch {folder}/user-"$user"')
+        self.stand_in("id", f'test -e {folder}/user-"$2"')
         self.stand_in("getent")
         self.stand_in("sleep")
         self.stand_in("curl", f'exec {need(shutil.which("curl"), "curl")} "$@"')
@@ -129,6 +130,35 @@ def test_running_it_again_upgrades_and_keeps_the_settings(host):
     assert sum(call.startswith("useradd") for call in host.calls) == 1
     host.install("--interval", "2")
     assert b"--cloud" not in host.files[SETTINGS]
+
+
+def test_jobs_get_a_user_and_a_socket_for_as_long_as_runs_are_allowed(host):
+    def socket_calls():
+        return [call.split()[1] for call in host.calls if call.endswith("gpuledger-job.socket")]
+
+    host.install("--allow-runs-over-http")
+    assert JOB_UNIT not in host.files
+    assert host.install("--allow-runs", "--address", "10.0.0.5").returncode == 0
+    host.install()
+
+    assert socket_calls() == ["enable", "enable"]
+    users = [call.split()[-1] for call in host.calls if call.startswith("useradd")]
+    assert users == ["gpuledger-agent", "gpuledger-job"]
+    assert b"'--allow-runs' '--address' '10.0.0.5'" in host.files[SETTINGS]
+    lines = host.files[JOB_UNIT].decode().splitlines()
+    assert {"User=gpuledger-job", f'Environment="GPULEDGER_PYTHON={sys.executable}"'} <= set(lines)
+    assert not any(line.startswith("EnvironmentFile") for line in lines)
+    host.install("--interval", "2")
+    assert socket_calls()[2:] == ["disable"]
+
+
+def test_systemd_finds_no_fault_in_the_units(host):
+    analyze = shutil.which("systemd-analyze") or pytest.skip("There is no systemd-analyze.")
+    host.install("--allow-runs")
+    units = sorted((host.root / UNIT).parent.iterdir())
+    result = subprocess.run([analyze, "verify", *units], capture_output=True, text=True)
+    assert len(units) == 3
+    assert [line for line in result.stderr.splitlines() if "gpuledger" in line] == []
 
 
 @pytest.mark.parametrize(

@@ -28,17 +28,19 @@ class Folders:
         self.started = self.control / "started"
 
     def create(self) -> None:
-        self.root.mkdir(parents=True)
+        self.root.mkdir(mode=0o750, parents=True)
         self._lock = _lock(self.root)
         for folder in (self.work, self.control, self.library):
             folder.mkdir()
 
     def close(self) -> None:
-        """Keeps only the job's own files, and starts their days. `events.jsonl` is not masked."""
+        """Keeps only the job's own files. In `events.jsonl`, secrets are not masked."""
         for folder in (self.control, self.library):
             shutil.rmtree(folder, ignore_errors=True)
+        self.touch()
 
     def touch(self) -> None:
+        """The days for which it is kept count from now."""
         with contextlib.suppress(OSError):
             os.utime(self.root)
 

@@ -144,7 +144,8 @@ class Keeper:
         """Any order may come twice."""
         self._deadline = order.get("deadline", self._deadline)
         self._has_code = order.get("has_code", self._has_code)
-        self._problem = order.get("problem", self._problem)
+        if not self._has_code:
+            self._problem = order.get("problem", self._problem)
         want = order.get("want")
         if want == "save" and not self._stop_reason:
             self._request("save")

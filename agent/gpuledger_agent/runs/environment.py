@@ -12,7 +12,7 @@ from gpuledger_agent.runs import network
 
 # No AWS keys: a job uses its instance's role, or keys among the run's own secrets.
 _INHERITED = re.compile(
-    r"LANG|LANGUAGE|LC_\w+|TZ|TMPDIR|LD_LIBRARY_PATH|CUDA_HOME|(NCCL|GLOO)_\w+"
+    r"LANG|LANGUAGE|LC_\w+|TZ|TMPDIR|LD_LIBRARY_PATH|CUDA_HOME|(NCCL|GLOO|FI)_\w+"
     r"|(?i:(http|https|all|no)_proxy)|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE"
     r"|AWS_(REGION|DEFAULT_REGION|CA_BUNDLE|ENDPOINT_URL(_S3|_STS)?|EC2_METADATA_\w+)"
 )

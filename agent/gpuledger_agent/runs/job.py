@@ -13,6 +13,7 @@ from pathlib import Path
 from gpuledger_agent import files, limits
 from gpuledger_agent.clock import now_ms
 from gpuledger_agent.keeper import FILES, ring
+from gpuledger_agent.keeper.output import LONGEST_EVENT
 from gpuledger_agent.limits import Json
 
 CAPACITY = {"log": 16 * 1024 * 1024, "events": 8 * 1024 * 1024}
@@ -132,6 +133,8 @@ class Job:
         except (FileNotFoundError, NotADirectoryError):
             start, data, more = offset, b"", False
         if name == "events":
+            if len(data) >= LONGEST_EVENT and b"\n" not in data:  # blanked by a power cut
+                data = data[:-1] + b"\n"
             broken = data.find(b"\n") + 1 if start > offset else 0
             start, data = start + broken, data[broken : data.rfind(b"\n") + 1]
             if not data:  # or the next poll would take the middle of a line for its start

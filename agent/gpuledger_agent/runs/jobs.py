@@ -27,7 +27,7 @@ SAVE_SECONDS = 300.0  # from a request to stop until SIGTERM
 TERMINATE_SECONDS = 30.0  # from SIGTERM until SIGKILL
 # Before a spot deadline: once from SIGTERM until SIGKILL, and again to tell the server.
 LAST_SECONDS = 5.0
-STRAY_PATIENCE = 60.0
+PATIENCE = 60.0  # for killed processes to go
 REMEMBER_DAYS = 30
 MAX_JOBS = 256
 # However JSON escapes it, a poll stays under the 1 MB that proxies commonly allow.
@@ -43,6 +43,7 @@ class Jobs:
         self._keepers = Keepers(state_dir)
         self._leave_by: float | None = None
         self._dying: dict[str, Job] = {}
+        self._killed_at = 0.0
         self._orphaned_at: dict[str, float] = {}
         found = (Job(path) for path in self._folder.glob("*") if JOB_ID.fullmatch(path.name))
         self._jobs = {job.id: job for job in found if not job.is_forgotten}
@@ -97,10 +98,12 @@ class Jobs:
         for job_id in self._jobs.keys() - orders.keys():
             self._dying[job_id] = self._jobs.pop(job_id)
             self._dying[job_id].tell(want="kill")
+            self._killed_at = uptime()
         hurry = self.refresh()
         for job_id, order in orders.items():
             if job_id not in self._jobs:
-                if self._dying:  # they may still hold its GPUs, and the server will ask again
+                # Those that are dying may still hold its GPUs, and the server will ask again.
+                if job_id in self._dying or (self._dying and uptime() < self._killed_at + PATIENCE):
                     continue
                 self._accept(job_id, order, address)
                 hurry = True
@@ -155,7 +158,7 @@ class Jobs:
         changed = job.refresh()
         if not has_keeper and not job.ended:
             since = self._orphaned_at.setdefault(job.id, uptime())
-            if not self._keepers.kill_strays(job.id) or uptime() > since + STRAY_PATIENCE:
+            if not self._keepers.kill_strays(job.id) or uptime() > since + PATIENCE:
                 del self._orphaned_at[job.id]
                 job.end("lost", "The host restarted, or the job's keeper was killed.")
         if job.ended:

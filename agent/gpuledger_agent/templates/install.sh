@@ -17,6 +17,9 @@ root=${GPULEDGER_ROOT:-}
 program=$root/usr/local/bin/$name
 settings=$root/etc/$name.env
 unit=$root/etc/systemd/system/$name.service
+job=gpuledger-job
+job_socket=${unit%/*}/$job.socket
+job_unit=${unit%/*}/$job@.service
 state=$root/var/lib/$name/state.json
 
 fail() {
@@ -72,12 +75,31 @@ print_unit() {
 END_OF_UNIT
 }
 
+print_job_socket() {
+    cat <<'END_OF_UNIT'
+@SOCKET@
+END_OF_UNIT
+}
+
+# Jobs must not see the settings, which hold the token, so their unit names the interpreter itself.
+print_job_unit() {
+    sed '/^Environment=GPULEDGER_PYTHON=/d' <<'END_OF_UNIT'
+@JOB@
+END_OF_UNIT
+    printf '\nEnvironment="GPULEDGER_PYTHON=%s"\n' "$python" | sed 's/%/%%/g'
+}
+
+allows_runs() {
+    grep -Eq "^GPULEDGER_FLAGS=.*--allow-runs([\"' ]|\$)" "$1"
+}
+
 create_user() {
-    if id -u "$name" >/dev/null 2>&1; then return; fi
-    set -- --system --user-group --no-create-home --home-dir "/var/lib/$name" --shell /bin/false
+    user=$1
+    if id -u "$user" >/dev/null 2>&1; then return; fi
+    set -- --system --user-group --no-create-home --home-dir "/var/lib/$user" --shell /bin/false
     # Some distributions open /dev/nvidia* only to this group.
     if getent group video >/dev/null; then set -- "$@" --groups video; fi
-    useradd "$@" "$name"
+    useradd "$@" "$user"
 }
 
 await_enrolment() {
@@ -111,7 +133,7 @@ python=$(find_python)
 check_plain "The path to Python" "$python"
 
 mkdir -p "${program%/*}" "${unit%/*}"
-trap 'rm -f "$program.new" "$settings.new" "$unit.new"' EXIT
+trap 'rm -f "$program.new" "$settings.new" "$unit.new" "$job_socket.new" "$job_unit.new"' EXIT
 download "$program.new"
 # curl counts a redirect as success, and Python would run the empty file without complaint.
 "$python" -I "$program.new" --version 2>/dev/null | grep -q "^$name " ||
@@ -121,12 +143,24 @@ download "$program.new"
 chmod 755 "$program.new"
 (umask 077 && print_settings >"$settings.new")
 print_unit >"$unit.new"
-create_user
+create_user "$name"
+set -- "$program" "$settings" "$unit"
+if allows_runs "$settings.new"; then
+    print_job_socket >"$job_socket.new"
+    print_job_unit >"$job_unit.new"
+    create_user "$job"
+    set -- "$@" "$job_socket" "$job_unit"
+fi
 
-for file in "$program" "$settings" "$unit"; do
+for file; do
     mv -f "$file.new" "$file"
 done
 systemctl daemon-reload
+if allows_runs "$settings"; then
+    systemctl enable --quiet --now "$job.socket"
+elif [ -e "$job_socket" ]; then
+    systemctl disable --quiet --now "$job.socket"
+fi
 systemctl enable --quiet "$name"
 systemctl restart "$name"
 await_enrolment
