@@ -115,6 +115,7 @@ class Server:
         self.deliveries = []
         self.notices = []
         self.versions = {}
+        self._sent = {}
         self.violations = []
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._http.owner = self
@@ -186,7 +187,8 @@ class Server:
         body = msgspec.json.decode(raw, type=BODIES[path])
         _check_known_fields(json.loads(raw), msgspec.to_builtins(body))
         for report in body.reports if path == REPORTS else []:
-            if self.versions.setdefault((host, report.times[0]), report) != report:
+            self.versions.setdefault(report.times[0], report)
+            if self._sent.setdefault((host, report.times[0]), report) != report:
                 raise ValueError("a report changed when it was sent again")
         return body
 
