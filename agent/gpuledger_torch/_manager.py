@@ -85,7 +85,8 @@ class CheckpointManager:
 
         If the job was asked to stop, it raises SystemExit once the checkpoint is durable.
         """
-        step = whole_number("step", step, least=0)
+        if type(step) is not int or step < 0:
+            step = whole_number("step", step, least=0)
         if not self._listening:
             self._listen()
         self._reporter.step(step, metrics)
@@ -93,7 +94,7 @@ class CheckpointManager:
         self._last_step = step
         if not self._checked:
             self._check(Training(model, optimizer, self._extras))
-        if want == Want.NOTHING:
+        if not want:
             return False
 
         self._requests.settle(want)
@@ -191,16 +192,20 @@ class CheckpointManager:
         return self._last_step is not None and step // self._every > self._last_step // self._every
 
     def _agree(self, step: int, *, due: bool) -> Want:
-        own = max(self._requests.pending(), Want.SAVE if due else Want.NOTHING)
-        want, failed, highest, lowest = self._ranks.greatest(own, self._writer.failed, step, -step)
-        if highest != -lowest:
-            raise CheckpointError(
-                f"One rank is at step {-lowest} and another at step {highest}. "
-                "Every rank must call save() at every step"
-            )
+        want, failed = self._requests.pending(), self._writer.failed
+        if due:
+            want = max(want, Want.SAVE)
+        if self._ranks.count > 1:
+            vote, any_failed, highest, lowest = self._ranks.greatest(want, failed, step, -step)
+            want, failed = Want(vote), bool(any_failed)
+            if highest != -lowest:
+                raise CheckpointError(
+                    f"One rank is at step {-lowest} and another at step {highest}. "
+                    "Every rank must call save() at every step"
+                )
         if failed and want not in EXIT_STATUS:
             self._ranks.together(self.wait)
-        return Want(want)
+        return want
 
     def _check(self, training: Training) -> None:
         """Refuse at the first step what would otherwise fail when the machine is about to go."""

@@ -46,8 +46,6 @@ class Ranks:
             self._group = dist.new_group(backend="gloo", timeout=TIMEOUT)
 
     def greatest(self, *numbers: int) -> list[int]:
-        if self.count == 1:
-            return list(numbers)
         values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
         return values.tolist()

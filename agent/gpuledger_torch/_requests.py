@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from enum import IntEnum
 from pathlib import Path
 
@@ -20,6 +21,7 @@ class Want(IntEnum):
 
 
 EXIT_STATUS = {Want.TERMINATE: 143, Want.STOP: 75}
+REQUEST = re.compile(rb"(save|stop) (\d+)\s*")
 VERBS = {b"save": Want.SAVE, b"stop": Want.STOP}
 
 
@@ -28,6 +30,7 @@ class Requests:
         self._job_dir = job_dir
         self._path = str(job_dir / "request") if job_dir else None
         self._signals = Inbox()
+        self._stamp: object = None
         self._serial = -1
         self._asked = Want.NOTHING
 
@@ -61,14 +64,22 @@ class Requests:
             self._asked = Want.NOTHING
 
     def _read_file(self) -> None:
-        # Every step comes here, and `access` is far cheaper than an exception.
-        if not self._path or not os.access(self._path, os.R_OK):
+        """Every step comes here, so as a rule it makes one system call and raises nothing."""
+        if not self._path or (self._stamp is None and not os.access(self._path, os.F_OK)):
             return
-        with contextlib.suppress(OSError, ValueError, KeyError):
+        try:
+            status = os.stat(self._path)  # noqa: PTH116
+            stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
+            if stamp == self._stamp:
+                return
             descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
             try:
-                verb, serial = os.read(descriptor, 64).split()
+                text = os.read(descriptor, 64)
             finally:
                 os.close(descriptor)
-            if int(serial) > self._serial:
-                self._asked, self._serial = max(self._asked, VERBS[verb]), int(serial)
+        except OSError:
+            return
+        self._stamp = stamp
+        match = REQUEST.fullmatch(text)
+        if match and int(match[2]) > self._serial:
+            self._asked, self._serial = max(self._asked, VERBS[match[1]]), int(match[2])

@@ -38,7 +38,7 @@ def rebuild(value: Any, convert: Callable[[Any, str], Any], path: str = "") -> A
             inner = f"{path}[{key!r}]" if path else str(key)
             copy[rebuild(key, convert, f"a key of {path}")] = rebuild(item, convert, inner)
         if hasattr(value, "_metadata"):  # the versions of a model's modules
-            copy._metadata = rebuild(value._metadata, convert, f"{path}._metadata")
+            vars(copy)["_metadata"] = rebuild(value._metadata, convert, f"{path}._metadata")
         return copy
     return convert(value, path)
 
