@@ -22,7 +22,7 @@ from fleet.api import (
     quotes,
 )
 from training.api import agents as job_agents
-from training.api import runs
+from training.api import runs, uploads
 
 
 class Root(routers.APIRootView):
@@ -51,6 +51,7 @@ for prefix, resource in {
     "audit-log": organisation.AuditLog,
     "budgets": budgets.Budgets,
     "cloud-accounts": accounts.CloudAccounts,
+    "code-uploads": uploads.CodeUploads,
     "commands": commands.Commands,
     "discounts": accounts.Discounts,
     "enrollment-tokens": hosts.EnrollmentTokens,

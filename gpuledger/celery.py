@@ -33,6 +33,7 @@ _TASKS = {
         "fleet.expire_samples",
         "core.post_webhook",
         "core.expire",
+        "training.expire_uploads",
     ],
 }
 QUEUES = tuple(_TASKS)
@@ -50,6 +51,7 @@ _SECONDS_BETWEEN = {
     "core.deliver_mail": 5,
     "fleet.expire_samples": 600,
     "core.expire": 86400,
+    "training.expire_uploads": 3600,
 }
 
 
