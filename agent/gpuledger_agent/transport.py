@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import http.client
 import ipaddress
+import itertools
 import json
 import ssl
 import urllib.request
@@ -19,6 +20,7 @@ from gpuledger_agent.errors import Final, Unavailable
 from gpuledger_agent.limits import Json
 
 _MAX_REPLY_BYTES = 1024 * 1024
+_PIECE = 64 * 1024
 _MAX_RETRY_AFTER = 300
 
 
@@ -98,7 +100,9 @@ class Endpoint:
         request = urllib.request.Request(url, body, headers, method=method)
         asked = uptime_ms()
         with self._open(request, timeout) as response:
-            content = response.read(limit)
+            # In pieces, since before Python 3.10 a read sets aside all that it asks for.
+            pieces = iter(lambda: response.read(_PIECE), b"")
+            content = b"".join(itertools.islice(pieces, limit // _PIECE))
         return Reply(url, response.status, response.headers, content, asked, uptime_ms())
 
     def download(self, path: str, headers: dict[str, str]) -> Iterator[bytes]:
@@ -111,7 +115,7 @@ class Endpoint:
                 if reply.status in (403, 404, 410) and reply.json is not None:
                     raise Final(reply.detail)
                 raise reply.unexpected()
-            while piece := response.read(64 * 1024):
+            while piece := response.read(_PIECE):
                 yield piece
             if response.length:
                 raise Unavailable(f"The download of {url} was cut short.")

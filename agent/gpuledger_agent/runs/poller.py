@@ -21,7 +21,7 @@ from gpuledger_agent.stopping import Stop
 log = logging.getLogger(__name__)
 
 BUSY_EVERY, IDLE_EVERY = 2.0, 5.0
-LOOK_EVERY = 0.2  # at the jobs, for a change that should not wait
+LOOK_EVERY = 0.3  # at the jobs, for a change that should not wait
 BACKLOG_EVERY = 0.05
 FIRST_RETRY, LONGEST_RETRY = 1.0, 10.0
 ADDRESS_EVERY = 300.0
