@@ -13,6 +13,7 @@ from billing import spend
 from billing.models import Kind
 from core.money import to_dollars
 from fleet.models import Instance, Market, RunningInterval
+from fleet.models.instances import PriceSource
 from training.models import Attempt, Run
 from training.models.attempts import MACHINE_FAULTS
 
@@ -20,11 +21,8 @@ from training.models.attempts import MACHINE_FAULTS
 @dataclass(frozen=True)
 class Cost:
     total: spend.Total
-
-    @property
-    def partial(self) -> bool:
-        """Some of its machine time has no price."""
-        return self.total.unpriced_seconds > 0
+    partial: bool = False
+    """Some of its machine time has no price."""
 
     @property
     def dollars(self) -> Decimal | None:
@@ -47,12 +45,18 @@ def of(run: Run) -> Cost:
 def of_each(runs: Iterable[Run]) -> dict[int, Cost]:
     """By id, in one query."""
     labels = {run.pk: run.label for run in runs}
-    totals = _ledger(Q(run__in=labels.values())).by("run")
-    return {pk: Cost(totals.get(label, spend.Total())) for pk, label in labels.items()}
+    found = _ledger(Q(run__in=labels.values()))
+    # By source, because unpriced seconds are counted only when a row is settled.
+    totals, unpriced = found.by("run"), found.where(price_source=PriceSource.UNPRICED).by("run")
+    return {
+        pk: Cost(totals.get(label, spend.Total()), label in unpriced)
+        for pk, label in labels.items()
+    }
 
 
 def _ledger(where: Q) -> spend.Spend:
-    return spend.between(date.min, date.max, timezone.now(), by=["run"], where=where, detailed=True)
+    by = ["run", "price_source"]
+    return spend.between(date.min, date.max, timezone.now(), by=by, where=where, detailed=True)
 
 
 @dataclass(frozen=True)
