@@ -15,8 +15,10 @@ from core.periods import month_of, previous_month
 from fleet.health import summary
 from fleet.models import CloudAccount, Host, Instance, InstanceState
 from fleet.pages import tiles
+from training.pages import listing
 
 _MACHINES_SHOWN = 36
+_RUNS_SHOWN = 5
 
 
 @requires(Can.READ)
@@ -45,6 +47,8 @@ def overview(request: Request) -> HttpResponse:
         "chart": charts.cumulative(spent, month, now, standing),
         "attention": attention.items(),
         "teams": breakdowns(spent, {})["team"][:6],
+        "runs": listing.rows(listing.most_pressing()[:_RUNS_SHOWN]),
+        "run_counts": listing.counts(),
         "health": health,
         "counts": tiles.counts(health.counts),
         "machines": tiles.machines(

@@ -24,6 +24,8 @@ class ReadOnlyAdmin(admin.ModelAdmin[Any]):
         "body",
         "data",
         "seen",
+        "sealed_secrets",
+        "archive",
     )
     show_full_result_count = False
 

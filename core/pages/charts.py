@@ -31,6 +31,11 @@ class Chart:
     legend: bool = True
     levels: dict[str, float] = field(default_factory=dict)
     """Labelled horizontal lines."""
+    by_step: bool = False
+    """Its x is a count of steps, not a time."""
+    from_zero: bool = True
+    marks: Sequence[int] = ()
+    """Where on x something went wrong."""
 
     @property
     def is_empty(self) -> bool:

@@ -66,6 +66,24 @@ def plain(value: Any) -> str:
 
 
 @register.filter
+def significant(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+@register.filter
+def size_of(value: float) -> float:
+    return abs(value)
+
+
+@register.filter
+def pace(steps_per_second: float) -> str:
+    if steps_per_second >= 1:
+        return f"{steps_per_second:,.1f} steps a second"
+    seconds = 1 / steps_per_second
+    return f"{f'{seconds:.1f} s' if seconds < 60 else duration(seconds)} a step"
+
+
+@register.filter
 def gib(mib: Any) -> str:
     return f"{mib / 1024:,.1f}" if _known(mib) else UNKNOWN
 

@@ -99,7 +99,8 @@ def end(request: Request, pk: int, preempt: bool) -> HttpResponse:
         request,
         lambda: service(allocation, actor=request.user),
         title=f"{verb} {allocation}?",
-        consequence="Its charge ends, and the GPU is free for another job. No process is stopped."
+        consequence="Its charge ends, and the GPU is free for another job. A submitted run stops "
+        "and is placed again. Any other process is left running."
         + (" Its owner is told." if preempt else ""),
         submit=verb,
         outcome=f"{allocation} has ended.",

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from itertools import pairwise
 from statistics import fmean, median
+from typing import Any
+
+from django.http import HttpRequest
 
 from core.pages.charts import Chart, Series
 from fleet.models import Gpu, Host
@@ -19,7 +22,7 @@ RANGES = {
     "7d": timedelta(days=7),
     "30d": timedelta(days=30),
 }
-DEFAULT_RANGE = "15m"
+_DEFAULT_RANGE = "15m"
 
 _POINTS = 300
 _MOST_LINES = 16
@@ -39,9 +42,22 @@ _HOST_CHARTS = {"cpu_percent": ("Host CPU", "%", 1), "memory_used_mib": ("Host R
 Samples = list[tuple[int, history.Readings]]
 
 
+def chosen_range(request: HttpRequest) -> dict[str, Any]:
+    asked = request.GET.get("range", "")
+    return {"ranges": RANGES, "range": asked if asked in RANGES else _DEFAULT_RANGE}
+
+
+def of_gpus(gpus: Sequence[Gpu], span: timedelta, end: datetime) -> list[Chart]:
+    """They may be on several hosts."""
+    gpus = gpus[:_MOST_LINES]
+    hosts = {gpu.host_id for gpu in gpus}
+    lines = {gpu.pk: str(gpu) if len(hosts) > 1 else f"GPU {gpu.index}" for gpu in gpus}
+    return _charts("gpu", _GPU_CHARTS, lines, _read(hosts, [*lines], span, end), span, end)
+
+
 def of_host(host: Host, gpus: Sequence[Gpu], span: timedelta, now: datetime) -> list[Chart]:
     lines = {gpu.pk: f"GPU {gpu.index}" for gpu in gpus[:_MOST_LINES]}
-    found = _read(host, [HOST, *lines], span, now)
+    found = _read({host.pk}, [HOST, *lines], span, now)
     return _charts("gpu", _GPU_CHARTS, lines, found, span, now) + _charts(
         "host", _HOST_CHARTS, {HOST: host.name}, found, span, now
     )
@@ -49,14 +65,14 @@ def of_host(host: Host, gpus: Sequence[Gpu], span: timedelta, now: datetime) -> 
 
 def of_gpu(gpu: Gpu, span: timedelta, now: datetime) -> tuple[list[Chart], float | None]:
     """The charts, and the kilowatt-hours used over them."""
-    found, line = _read(gpu.host, [gpu.pk], span, now), {gpu.pk: f"GPU {gpu.index}"}
+    found, line = _read({gpu.host_id}, [gpu.pk], span, now), {gpu.pk: f"GPU {gpu.index}"}
     energy = [mj for _, sample in found.samples[gpu.pk] if (mj := sample["energy_mj"]) is not None]
     kilowatt_hours = round(sum(energy) / 3.6e9, 3) if energy else None
     return _charts("gpu", _GPU_CHARTS | _ONE_GPU_CHARTS, line, found, span, now), kilowatt_hours
 
 
-def _read(host: Host, devices: list[int], span: timedelta, now: datetime) -> history.History:
-    return history.read([host.pk], devices, now - span, now, longest_raw=timedelta(hours=1))
+def _read(hosts: set[int], devices: list[int], span: timedelta, now: datetime) -> history.History:
+    return history.read(hosts, devices, now - span, now, longest_raw=timedelta(hours=1))
 
 
 def _charts(

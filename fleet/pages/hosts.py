@@ -67,8 +67,10 @@ def _commands(token: str) -> dict[str, object]:
         "on_aws": f"{install} -- --cloud aws",
         "by_hand": f"{curl} -O {shlex.quote(server + reverse('agent_file'))}\n"
         f"GPULEDGER_TOKEN={token} python3 gpuledger-agent.pyz --server {shlex.quote(server)}",
+        "with_runs": f"{install} -- --allow-runs",
         "unit": distribution.systemd_unit(server),
         "server": server,
+        "over_http": urlsplit(server).scheme == "http",
         "loopback": urlsplit(server).hostname in ("localhost", "127.0.0.1", "::1"),
     }
 

@@ -1,7 +1,6 @@
 """The fleet, one machine, and one GPU."""
 
 from datetime import datetime
-from typing import Any
 
 from django import forms
 from django.core.exceptions import ValidationError
@@ -19,7 +18,17 @@ from core.periods import EPOCH, midnight, this_month
 from fleet import claims, control, ownership
 from fleet.filters import InstanceFilter
 from fleet.health import summary
-from fleet.models import Gpu, GpuState, Host, Instance, InstanceState, Market, RegionSync, XidEvent
+from fleet.models import (
+    Allocation,
+    Gpu,
+    GpuState,
+    Host,
+    Instance,
+    InstanceState,
+    Market,
+    RegionSync,
+    XidEvent,
+)
 from fleet.models.instances import GONE_STATES
 from fleet.pages import charts, tiles
 from fleet.telemetry import meanings
@@ -74,27 +83,21 @@ def _chosen_instances(request: Request) -> QuerySet[Instance]:
     return found
 
 
-def _range(request: Request) -> dict[str, Any]:
-    asked = request.GET.get("range", "")
-    return {
-        "ranges": charts.RANGES,
-        "range": asked if asked in charts.RANGES else charts.DEFAULT_RANGE,
-    }
-
-
 def _with_meanings(events: QuerySet[XidEvent]) -> list[tuple[XidEvent, str]]:
     return [(event, meanings.xid(event.code)) for event in events[:10]]
 
 
 @requires(Can.READ)
 def instance(request: Request, pk: int) -> HttpResponse:
-    now, context = timezone.now(), _range(request)
+    now, context = timezone.now(), charts.chosen_range(request)
     shown = get_object_or_404(Instance.objects.select_related("account", "team", "cost"), pk=pk)
     operates = access.operates(request.user, shown.team_id)
     if host := shown.hosts.order_by("id").last():
         gpus = list(host.gpus.filter(present=True))
         context["charts"] = charts.of_host(host, gpus, charts.RANGES[context["range"]], now)
         context["xids"] = _with_meanings(host.xids.all())
+        held = Allocation.objects.filter(gpu__host=host, ended_at=None)
+        context["holders"] = held.order_by("run").values_list("run", flat=True).distinct()
     context |= {
         "instance": shown,
         "machine": tiles.machines([shown], now)[0],
@@ -114,7 +117,7 @@ def instance(request: Request, pk: int) -> HttpResponse:
 
 @requires(Can.READ)
 def gpu(request: Request, pk: int) -> HttpResponse:
-    now, context = timezone.now(), _range(request)
+    now, context = timezone.now(), charts.chosen_range(request)
     shown = get_object_or_404(Gpu.objects.with_state(now).select_related("host__instance"), pk=pk)
     throttle = shown.live.get("throttle_reasons")
     drawn, energy_kwh = charts.of_gpu(shown, charts.RANGES[context["range"]], now)

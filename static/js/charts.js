@@ -28,14 +28,14 @@
   const asText = (name) => name.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
   const asUtc = (x) => (typeof x === "number" ? new Date(x).toISOString().slice(0, -1) : x);
 
-  function trace(series, index, unit) {
+  function trace(series, index, { unit, by_step }) {
     const stroke = colour(series.colour || `series-${index % 8}`);
     const shared = {
       name: asText(series.name),
-      x: series.x.map(asUtc),
+      x: by_step ? series.x : series.x.map(asUtc),
       y: series.y,
       customdata: series.links,
-      hovertemplate: unit === "$" ? "%{y:$,.2f}" : `%{y:,}${unit}`,
+      hovertemplate: by_step ? "%{y:.5~g}" : unit === "$" ? "%{y:$,.2f}" : `%{y:,}${unit}`,
     };
     if (series.style === "bar") return { ...shared, type: "bar", width: 0.75 * 864e5, marker: { color: stroke } };
     const line = { color: stroke, width: 1.6, shape: series.style === "steps" ? "hv" : "linear", dash: series.style === "dashed" ? "dot" : "solid" };
@@ -53,6 +53,14 @@
     const axis = { gridcolor: colour("line"), linecolor: colour("line"), zeroline: false, automargin: true };
     const steps = chart.series[0].style === "steps";
     const dollars = chart.unit === "$";
+    const byStep = { type: "linear", hoverformat: ",d", unifiedhovertitle: { text: "Step %{x:,d}" } };
+    const byTime = {
+      type: "date",
+      range: chart.x_range.map(asUtc),
+      hoverformat: dollars && !steps ? "%-d %b" : "%-d %b %H:%M:%S",
+      tickformatstops: [{ dtickrange: [null, 59e3], value: "%H:%M:%S" }, { dtickrange: [59e3, 863e5], value: "%H:%M" }, { dtickrange: [863e5, null], value: "%-d %b" }],
+    };
+    const rule = (name, place) => ({ type: "line", line: { color: colour(name), width: 1, dash: "4px,4px" }, ...place });
     return {
       uirevision: location.search, // keeps a zoom through live updates
       paper_bgcolor: "transparent",
@@ -65,28 +73,21 @@
       hoverlabel: { bgcolor: colour("surface"), bordercolor: colour("line"), font: { color: colour("text") } },
       showlegend: chart.legend && chart.series.length > 1,
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", itemwidth: 30 },
-      xaxis: {
-        ...axis,
-        type: "date",
-        showgrid: false,
-        range: chart.x_range.map(asUtc),
-        nticks: 7,
-        tickangle: 0,
-        hoverformat: dollars && !steps ? "%-d %b" : "%-d %b %H:%M:%S",
-        tickformatstops: [{ dtickrange: [null, 59e3], value: "%H:%M:%S" }, { dtickrange: [59e3, 863e5], value: "%H:%M" }, { dtickrange: [863e5, null], value: "%-d %b" }],
-      },
+      xaxis: { ...axis, showgrid: false, nticks: 7, tickangle: 0, ...(chart.by_step ? byStep : byTime) },
       yaxis: {
         ...axis,
         fixedrange: true,
-        rangemode: steps ? "normal" : "tozero",
+        rangemode: steps || !chart.from_zero ? "normal" : "tozero",
+        ...(chart.by_step && { exponentformat: "e" }),
         nticks: 6,
         ticklabelstandoff: 6,
         [dollars ? "tickprefix" : "ticksuffix"]: chart.unit,
         ...(chart.y_max && { range: [0, chart.y_max * 1.03] }),
       },
-      shapes: levels.map(([, y]) => ({
-        type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color: colour("faint"), width: 1, dash: "4px,4px" },
-      })),
+      shapes: [
+        ...levels.map(([, y]) => rule("faint", { xref: "paper", x0: 0, x1: 1, y0: y, y1: y })),
+        ...chart.marks.map((x) => rule("bad", { yref: "paper", x0: x, x1: x, y0: 0, y1: 1 })),
+      ],
       annotations: levels.map(([text, y]) => ({
         text, y, xref: "paper", x: 0, xanchor: "left", yanchor: "bottom", showarrow: false,
       })),
@@ -109,7 +110,7 @@
       drawn.set(element, element.dataset.chart);
       const chart = JSON.parse(element.dataset.chart);
       if (first) element.replaceChildren();
-      await Plotly.react(element, chart.series.map((s, i) => trace(s, i, chart.unit)), layout(chart), config);
+      await Plotly.react(element, chart.series.map((s, i) => trace(s, i, chart)), layout(chart), config);
       if (first) element.on("plotly_click", followLink);
     }
   }

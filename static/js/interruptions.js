@@ -2,11 +2,13 @@
 (() => {
   const banner = document.getElementById("interruptions");
   const clocks = (root) => [...root.querySelectorAll("[data-seconds-left]")];
-  let fetchedAt = 0, latest = 0;
+  let fetchedAt = 0, refreshedAt = performance.now(), latest = 0;
 
+  // A run's page has a clock of its own, which is set when the page is refreshed.
   function tick() {
-    for (const clock of clocks(banner)) {
-      const left = Math.ceil(clock.dataset.secondsLeft - (performance.now() - fetchedAt) / 1000);
+    for (const clock of clocks(document)) {
+      const setAt = banner.contains(clock) ? fetchedAt : refreshedAt;
+      const left = Math.ceil(clock.dataset.secondsLeft - (performance.now() - setAt) / 1000);
       clock.textContent = left > 0 ? `${Math.floor(left / 60)}:${String(left % 60).padStart(2, "0")}` : "now";
     }
   }
@@ -29,6 +31,10 @@
 
   document.addEventListener("live-topic", ({ detail }) => detail === "interruptions" && load());
   document.addEventListener("live-connected", load);
+  document.addEventListener("page-refreshed", () => {
+    refreshedAt = performance.now();
+    tick();
+  });
   setInterval(tick, 250);
   // A notice ends with no message of its own, and with the socket down none arrives at all.
   setInterval(() => {

@@ -26,6 +26,7 @@ VALID = {
     },
     "opening-balances": {"month": "2026-10", "amount": "5"},
     "rates": {"instance_type": "g5.xlarge", "hourly_rate": "1"},
+    "runs": {"name": "New", "team": "Research 1", "command": "python train.py", "gpus": 1},
     "teams": {"name": "Speech"},
     "usage": {"gpu_type": "A100", "hours": "2", "cost_per_hour": "40", "purpose": "training"},
     "webhooks": {"name": "#gpus", "url": "http://127.0.0.1:9/hook"},

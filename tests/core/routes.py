@@ -18,6 +18,7 @@ from fleet.models import (
     LaunchProfile,
     RemoteCommand,
 )
+from training.models import Run
 
 # What `pk` means on a page. The API and the admin site say so themselves.
 _PAGES_ABOUT = {
@@ -35,6 +36,7 @@ _PAGES_ABOUT = {
     Mail: "view_mail retry_mail",
     OpeningBalance: "edit_balance delete_balance",
     RemoteCommand: "command",
+    Run: "run run_log cancel_run clone_run continue_run",
     Team: "edit_team delete_team",
     UsageEntry: "edit_usage delete_usage",
     User: "edit_user reset_link",

@@ -32,7 +32,8 @@ from tests.core.helpers import (
     secret_part,
     undone,
 )
-from tests.support.sample_data import WEBHOOK_URL
+from tests.support.sample_data import RUN_SECRET, WEBHOOK_URL
+from training.models import Attempt, CodeUpload, Run
 
 OURS = [
     model
@@ -48,6 +49,7 @@ NEW = {
     LaunchProfile: {"name": "Default", "region": "us-east-1"},
     OpeningBalance: {"month": "2026-10-01", "amount": "7"},
     Rate: {"instance_type": "g5.xlarge", "hourly_rate": "1"},
+    Run: {"name": "New", "command": "python train.py"},
     Team: {"name": "Speech"},
     UsageEntry: {"gpu_type": "T4", "hours": "3", "cost_per_hour": "0.5", "purpose": "tests"},
     User: {"username": "grace"},
@@ -76,6 +78,8 @@ def first(model):
 
 
 def filled_in(model):
+    if model is Run:
+        return NEW[Run] | {"team": first(Team).pk}
     of_account = model in (Discount, LaunchProfile)
     return NEW[model] | ({"account": first(CloudAccount).pk} if of_account else {})
 
@@ -99,6 +103,7 @@ def test_every_model_can_be_listed_searched_and_read_and_shows_no_secret(sample,
     hashes += [
         first(model).secret_digest for model in (ApiToken, EnrollmentToken, Invitation, Host)
     ]
+    hashes += [RUN_SECRET, first(Run).sealed_secrets, "field-archive"]
     for model in OURS:
         row = model.objects.order_by("pk").last() if model is User else first(model)
         assert row, f"The sample data has no {model.__name__}."
@@ -110,7 +115,10 @@ def test_every_model_can_be_listed_searched_and_read_and_shows_no_secret(sample,
 
 @pytest.mark.parametrize(
     ("model", "lookup"),
-    [(User, "password"), (Mail, "text"), (ApiToken, "user__password"), (Webhook, "url")],
+    [
+        *[(User, "password"), (Mail, "text"), (ApiToken, "user__password"), (Webhook, "url")],
+        *[(Run, "sealed_secrets"), (Attempt, "run__sealed_secrets"), (CodeUpload, "archive")],
+    ],
 )
 def test_a_hidden_column_cannot_be_guessed_at_through_a_filter(pages, model, lookup):
     assert pages.get(f"{url(model)}?{lookup}__startswith=m").status_code == 400
@@ -183,6 +191,9 @@ def test_actions_are_audited(sample, pages, api):
         ("release", first(Allocation), "released"),
         ("preempt", Allocation.objects.latest("pk"), "preempted"),
         ("cancel", Launch.objects.latest("pk"), "cancelled"),
+        ("clone", first(Run), "created"),
+        ("cancel", first(Run), "cancelled"),
+        ("cancel_at_once", first(Run), "cancelled"),
         ("delete", first(LaunchProfile), "deleted"),
         ("remove", first(Webhook), "deleted"),
     ]:

@@ -15,6 +15,8 @@ from fleet.models import CloudAccount, Instance, LaunchProfile
 from tests.core.forms import values_in
 from tests.core.helpers import VALID, undone
 from tests.core.routes import all_routes, form_pages
+from training.api.runs import RunFilter
+from training.models import Run
 
 ODD_TEXT = [
     "a\x00b",
@@ -113,8 +115,9 @@ def test_no_value_in_any_api_field_crashes(sample, api):
         url = route.url()
         template = re.sub(r"/\d+/", "/{id}/", url)
         for method, operation in schema["paths"].get(template, {}).items():
-            if method in ("post", "patch") and "requestBody" in operation:
-                shape = operation["requestBody"]["content"]["application/json"]["schema"]["$ref"]
+            takes = operation.get("requestBody", {}).get("content", {})
+            if method in ("post", "patch") and "application/json" in takes:
+                shape = takes["application/json"]["schema"]["$ref"]
                 fields = schema["components"]["schemas"][shape.split("/")[-1]]["properties"]
                 _try_odd_values(api, method.upper(), url, fields)
                 tried.add(url.split("/")[3])
@@ -124,12 +127,12 @@ def test_no_value_in_any_api_field_crashes(sample, api):
 def _try_odd_values(api, method, url, fields):
     command = {"instance": Instance.objects.get(provider_id="i-a1").pk, "command": "ls"}
     known = VALID | {"commands": command, "preview": VALID["launches"]}
-    valid = known.get(url.split("/")[-2], {})
+    valid = VALID["runs"] if url.endswith("runs/preview/") else known.get(url.split("/")[-2], {})
     for field in fields:
         for value in ODD_VALUES:
             with undone():
                 answer = send(api, url, valid | {field: value}, method)
-            assert answer.status_code in (200, 201, 400), (url, field, value)
+            assert answer.status_code in (200, 201, 202, 400), (url, field, value)
 
 
 def test_no_value_in_any_form_field_crashes(sample, pages):
@@ -138,7 +141,7 @@ def test_no_value_in_any_form_field_crashes(sample, pages):
     typed |= {"account": CloudAccount.objects.get().pk, "since": "now"}
     typed |= {"profile": LaunchProfile.objects.get().pk, "instance_types": "g5.xlarge"}
     typed |= {"region": "us-east-1", "url": VALID["webhooks"]["url"], "command": "ls"}
-    typed |= {"run": "eval", "memory_mib": "1000"}
+    typed |= {"run": "eval", "memory_mib": "1000", "team": Run.objects.get().team_id}
     for route in form_pages():
         if route.name.startswith("edit_") and route.name != "edit_user":
             continue  # the same form as for a new one
@@ -186,7 +189,7 @@ def test_the_latest_time_that_is_accepted_can_be_metered_and_shown(sample, api, 
 
 def test_no_value_in_a_query_crashes(sample, pages):
     fleet = [*InstanceFilter.base_filters, *GpuFilter.base_filters, "page", "page_size"]
-    spend = [*Selection.base_fields, "page"]
+    spend, run = [*Selection.base_fields, "page"], Run.objects.get().pk
     for url, names in {
         "/api/v1/instances/": fleet,
         "/api/v1/gpus/": fleet,
@@ -209,6 +212,12 @@ def test_no_value_in_a_query_crashes(sample, pages):
         "/launch/": ["for", "account", "region", "market", "page"],
         "/launch/new/": ["instance_types", "zones", "market", "account", "region"],
         "/fleet/interruptions/": ["instance_type", "zone", "page"],
+        "/api/v1/runs/": RunFilter.base_filters,
+        f"/api/v1/runs/{run}/logs/": ["after", "tail"],
+        "/runs/": ["q", "state", "team", "owner", "page"],
+        "/runs/new/": ["team", "profile", "env", "gpus", "max_cost", "market", "upload"],
+        f"/runs/{run}/": ["range", "metrics"],
+        f"/runs/{run}/log/": ["after"],
     }.items():
         for name in set(names):
             for value in (*ODD_TEXT, "9999-12-31", "0001-01-01"):

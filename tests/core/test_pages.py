@@ -10,6 +10,7 @@ from tests.support import sample_data
 POST_ONLY = {
     "follow_tags",
     "logout",
+    "preview_run",
     "reset_link",
     "restore",
     "retry_mail",
@@ -68,6 +69,7 @@ def test_a_larger_fleet_takes_no_more_queries_to_operate(sample, pages):
 
     names = "fleet instances health allocations interruptions interruption_banner launches"
     names = [*names.split(), "launch_profiles", "new_launch", "allocate", "accounts", "webhooks"]
+    names += ["runs", "new_run"]
     few = {name: measure(name) for name in names}
     sample_data.build(2), sample_data.build(3)
     assert {name: measure(name) for name in names} == few

@@ -1,5 +1,8 @@
 """One of everything, made the way the product makes it. Only AWS is a stand-in."""
 
+import io
+import json
+import zipfile
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from decimal import Decimal
@@ -37,8 +40,13 @@ from fleet.placement import Need
 from fleet.sync import regions
 from fleet.telemetry import inbox
 from fleet.telemetry.protocol import CloudClaim, Enrollment
+from training import jobs, runs, uploads
+from training.models import Run
+from training.protocol import JobStatus, Poll, Stream
+from training.scheduling import scheduler
 
 COMMAND, COMMAND_OUTPUT = "cat /etc/deploy.conf", "deploy_key = hunter2"
+RUN_COMMAND, RUN_SECRET, RUN_OUTPUT = "python pretrain.py", "hf_unguessable", "Loaded the corpus"
 WEBHOOK_URL = "http://127.0.0.1:9/services/T0/B0/unguessable"
 
 
@@ -65,6 +73,7 @@ def build(n=1):
     with override_settings(GPULEDGER_CLOUD=f"{__name__}.SmallCloud"):
         _operate(n, _connect_aws(n, user), team, user)
     enrollment_token, host, credential = _enroll_hosts(n, team, user)
+    _train(n, host, team, user)
     _enter_money(n, team, user)
     tick.run()
     alerts.check(timezone.now())
@@ -198,6 +207,23 @@ def _enroll_hosts(n, team, user):
     holder = {"run": "finetune", "team": team, "purpose": "training"}
     allocations.allocate(Need(memory_mib=40_000), **holder, gpu_uuids=[f"GPU-{n}"], actor=user)
     return secret, host, credential
+
+
+def _train(n, host, team, user):
+    """A run at work on the rack's CPUs, with uploaded code and a secret."""
+    now_ms, code = int(timezone.now().timestamp() * 1000), io.BytesIO()
+    with zipfile.ZipFile(code, "w") as archive:
+        archive.writestr("pretrain.py", "print('hello')")
+    run = Run(name=f"pretrain-{n}", team=team, command=RUN_COMMAND, gpus=0, market="existing")
+    run.upload = uploads.store(code, actor=user)
+    jobs.answer(host, Poll(now_ms))
+    runs.submit(run, {"HF_TOKEN": RUN_SECRET}, actor=user)
+    scheduler.run_once()
+    [order] = jobs.answer(host, Poll(now_ms)).jobs
+    step = {"kind": "step", "time": now_ms, "step": 5, "step_seconds": 2, "metrics": {"loss": 3.5}}
+    log, events = f"{RUN_OUTPUT}\n", f"{json.dumps(step)}\n"
+    streams = {"log": Stream(0, len(log), log), "events": Stream(0, len(events), events)}
+    jobs.answer(host, Poll(now_ms, jobs=[JobStatus(order.id, now_ms, 29500, **streams)]))
 
 
 def _enter_money(n, team, user):

@@ -1,4 +1,15 @@
 from django.urls import path
-from django.views.generic import RedirectView
 
-urlpatterns = [path("runs/<int:pk>/", RedirectView.as_view(url="/api/v1/runs/%(pk)s/"), name="run")]
+from training.pages import listing, log, submitting, watching
+
+urlpatterns = [
+    path("runs/", listing.run_list, name="runs"),
+    path("runs/labelled/", listing.labelled, name="run_labelled"),
+    path("runs/new/", submitting.submit, name="new_run"),
+    path("runs/new/preview/", submitting.preview, name="preview_run"),
+    path("runs/<int:pk>/", watching.run_page, name="run"),
+    path("runs/<int:pk>/log/", log.follow, name="run_log"),
+    path("runs/<int:pk>/cancel/", watching.cancel, name="cancel_run"),
+    path("runs/<int:pk>/clone/", submitting.submit, name="clone_run"),
+    path("runs/<int:pk>/continue/", submitting.submit, {"resume": True}, name="continue_run"),
+]

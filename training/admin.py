@@ -1,0 +1,107 @@
+from typing import Any
+
+from django.contrib import admin
+from django.utils.decorators import method_decorator
+from django.views.decorators.debug import sensitive_post_parameters
+
+from core.admin.base import AddOnlyAdmin, ReadOnlyAdmin, service_action
+from core.models import User
+from training import runs
+from training.models import (
+    Attempt,
+    CodeUpload,
+    Job,
+    LogChunk,
+    ProgressPoint,
+    Run,
+    Runner,
+    TimelineEntry,
+)
+from training.pages.forms import RunFields
+
+
+def cancel_at_once(run: Run, *, actor: User) -> None:
+    runs.cancel(run, save=False, actor=actor)
+
+
+def clone(run: Run, *, actor: User) -> None:
+    secrets = runs.cloned_secrets(run, {}, actor=actor)
+    runs.submit(Run(**runs.cloned(run, {}, actor=actor)), secrets, actor=actor)
+
+
+@admin.register(Run)
+@method_decorator(sensitive_post_parameters("secrets"), name="add_view")
+class RunAdmin(AddOnlyAdmin):
+    fields = (*Run.ASKED_FIELDS, "secrets")
+    raw_id_fields = ["upload", "resume_from"]
+    list_display = ["label", "state", "owner", "team", "gpus", "nodes", "step", "submitted_at"]
+    list_filter = ["state", "priority", "market", "team"]
+    search_fields = ["label", "owner", "purpose"]
+    actions = [
+        service_action("Cancel, after a last checkpoint", runs.cancel),
+        service_action("Cancel at once", cancel_at_once),
+        service_action("Clone, and submit the clone", clone),
+    ]
+
+    def get_form(self, request: Any, obj: Any = None, *args: Any, **kwargs: Any) -> Any:
+        adding = {} if obj else {"form": RunFields}
+        return super().get_form(request, obj, *args, **kwargs | adding)
+
+    def save(self, row: Run, *, form: Any, request: Any) -> None:
+        # A form that is sent twice leads to the run that it made the first time.
+        row.pk = runs.submit(row, form.cleaned_data["secrets"], actor=request.user).pk
+
+
+@admin.register(Attempt)
+class AttemptAdmin(ReadOnlyAdmin):
+    list_display = ["run", "number", "outcome", "step", "placed_at", "ended_at"]
+    list_filter = ["outcome"]
+    search_fields = ["run__label"]
+    ordering = ["-id"]
+
+
+@admin.register(Job)
+class JobAdmin(ReadOnlyAdmin):
+    list_display = ["attempt", "node_rank", "host", "outcome", "exit_code", "fault", "ended_at"]
+    search_fields = ["attempt__run__label", "host__name"]
+    ordering = ["-id"]
+
+    def get_list_select_related(self, request: Any) -> Any:
+        return ["attempt__run", "host"]
+
+
+@admin.register(ProgressPoint)
+class ProgressPointAdmin(ReadOnlyAdmin):
+    list_display = ["attempt", "at", "step", "metrics"]
+    search_fields = ["attempt__run__label"]
+    ordering = ["-id"]
+
+    def get_list_select_related(self, request: Any) -> Any:
+        return ["attempt__run"]
+
+
+@admin.register(TimelineEntry)
+class TimelineEntryAdmin(ReadOnlyAdmin):
+    list_display = ["at", "run", "level", "text"]
+    list_filter = ["level"]
+    search_fields = ["run__label", "text"]
+    ordering = ["-id"]
+
+
+@admin.register(LogChunk)
+class LogChunkAdmin(ReadOnlyAdmin):
+    list_display = ["run", "start", "end"]
+    search_fields = ["run__label"]
+    ordering = ["-id"]
+
+
+@admin.register(CodeUpload)
+class CodeUploadAdmin(ReadOnlyAdmin):
+    list_display = ["__str__", "size", "uploaded_by", "uploaded_at"]
+    search_fields = ["sha256", "uploaded_by__username"]
+
+
+@admin.register(Runner)
+class RunnerAdmin(ReadOnlyAdmin):
+    list_display = ["host", "address", "heard_at"]
+    search_fields = ["host__name"]

@@ -1,0 +1,151 @@
+"""The form for a run. The admin site shares its fields."""
+
+from typing import Any
+
+from django import forms
+from django.core.exceptions import ValidationError
+from django.http import QueryDict
+
+from core import access
+from core.access import Can
+from core.models import User
+from core.pages.base import Form
+from fleet.models import LaunchProfile
+from training import secrets, uploads
+from training.models import Run
+from training.pages import variables
+
+_AS_TYPED = {"spellcheck": "false", "autocapitalize": "off"}
+_SHELL = {"rows": 2, "class": "code"} | _AS_TYPED
+_MORE = {
+    "Environment": ("setup", "env", "secrets", "keep_secrets"),
+    "Machines": (
+        "nodes",
+        "processes_per_node",
+        "market",
+        "profile",
+        "on_demand_fallback",
+        "instance_types",
+    ),
+    "Checkpoints and recovery": ("checkpoint_place", "max_recoveries", "max_restarts"),
+    "Queue and cost": ("priority", "purpose"),
+}
+_WIDE = {*_MORE["Environment"], "on_demand_fallback", "instance_types", "checkpoint_place"}
+
+
+class RunFields(forms.ModelForm[Run]):
+    env = variables.VariablesField(
+        label="Environment",
+        placeholder="LEARNING_RATE=3e-4",
+        help_text='A NAME=value on each line. For a line break, write "one\\ntwo".',
+    )
+    secrets = variables.SecretsField(
+        placeholder="HF_TOKEN=…",
+        help_text="Like the environment, but stored encrypted and masked in the log. No page ever "
+        "shows a value, so a form that comes back with an error needs them again.",
+    )
+
+    class Meta:
+        model = Run
+        fields = Run.ASKED_FIELDS
+        widgets = {
+            "command": forms.Textarea(_SHELL | {"placeholder": "python train.py"}),
+            "setup": forms.Textarea(_SHELL),
+            "git_url": forms.TextInput(_AS_TYPED | {"placeholder": "https://…/project.git"}),
+            "git_ref": forms.TextInput(_AS_TYPED),
+            "request_id": forms.HiddenInput,
+        }
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.fields["request_id"].show_hidden_initial = False
+
+    def full_clean(self) -> None:
+        super().full_clean()
+        if not self.is_bound:
+            return
+        # A form that is shown again must not repeat a secret that was also typed elsewhere.
+        hidden = variables.values_in(self.data.get("secrets", ""))
+        hidden = [value for value in hidden if len(value) >= secrets.SHORTEST]
+        self.show_instead(
+            **{
+                name: secrets.mask(self.data.get(name, ""), hidden)
+                for name in ("command", "setup", "git_url", "env")
+            }
+        )
+
+    def show_instead(self, **values: Any) -> None:
+        """For when the form is shown again."""
+        sent = self.data.dict() if isinstance(self.data, QueryDict) else dict(self.data)
+        self.data = sent | values
+
+
+class RunForm(Form, RunFields):
+    template_name = "runs/fields.html"
+    no_team = "Choose…"
+
+    archive = forms.FileField(
+        required=False, widget=forms.FileInput({"accept": ".zip,.tar,.gz,.tgz"})
+    )
+    keep_secrets = forms.BooleanField(required=False, initial=True)
+
+    def __init__(self, *args: Any, user: User, source: Run | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.user = user
+        profile: Any = self.fields["profile"]
+        team: Any = self.fields["team"]
+        profile.queryset, profile.empty_label = LaunchProfile.objects.granted_to(user), "Automatic"
+        if not access.allows(user, Can.ADMINISTER):
+            team.queryset = user.teams.all()
+        if team.queryset.count() == 1:
+            team.empty_label = None
+        self.fields["command"].help_text = "A shell command, run in the code's folder."
+        self.fields["gpus"].help_text = "0 runs it on CPUs alone."
+        self._offer_secrets(source)
+
+    def _offer_secrets(self, source: Run | None) -> None:
+        keep = self.fields.pop("keep_secrets")
+        if not source or not source.secret_names:
+            return
+        if source.user_id == self.user.pk:
+            keep.label = f"Reuse {', '.join(source.secret_names)}"
+            keep.help_text = "One that you give again has its new value."
+            self.fields["keep_secrets"] = keep
+        else:
+            self.initial["secrets"] = source.secret_names
+            self.fields["secrets"].help_text = f"Give your own, not those of {source.owner}."
+
+    def clean(self) -> None:
+        """An archive is stored at once, so that an error elsewhere does not lose it."""
+        super().clean()
+        if archive := self.cleaned_data.get("archive"):
+            try:
+                self.cleaned_data["upload"] = uploads.store(archive, actor=self.user)
+            except ValidationError as refusal:
+                self.add_error("archive", refusal)
+            else:
+                self.show_instead(upload=self.cleaned_data["upload"].pk)
+
+    def _chosen(self, name: str) -> Any:
+        return (self.cleaned_data if self.is_bound else self.initial).get(name)
+
+    def get_context(self) -> dict[str, Any]:
+        context = super().get_context()
+        groups = {
+            title: [(self[name], name in _WIDE) for name in names if name in self.fields]
+            for title, names in _MORE.items()
+        }
+        in_use = any(_in_use(field) for fields in groups.values() for field, _ in fields)
+        return context | {
+            "groups": groups.items(),
+            "show_more": in_use,
+            "upload": self._chosen("upload"),
+            "resume_from": self._chosen("resume_from"),
+            "retype_secrets": self.is_bound and self.data.get("secrets", "").strip(),
+        }
+
+
+def _in_use(field: forms.BoundField) -> bool:
+    usual = "" if field.field.initial is None else str(field.field.initial)
+    is_set = field.value() not in (None, "", False) and str(field.value()) != usual
+    return is_set or bool(field.errors) or field.name == "keep_secrets"

@@ -1,0 +1,106 @@
+"""Submitting a run, from nothing or as a clone, with a preview of where it would go."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from django.core.exceptions import PermissionDenied, ValidationError
+from django.http import HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.urls import reverse
+from django.views.decorators.debug import sensitive_post_parameters
+from django.views.decorators.http import require_POST
+
+from core import access
+from core.access import Can
+from core.models import Team
+from core.models.organisation import name_key
+from core.pages.base import Request, requires, show_refusal
+from fleet.models import LaunchProfile
+from fleet.models.launches import new_request_id
+from training import runs, uploads
+from training.models import Run
+from training.pages.forms import RunForm
+
+Outcome = TypeVar("Outcome")
+
+_NOT_FROM_A_LINK = {"team", "profile", "upload", "resume_from", "request_id"}
+# A preview needs neither, so it can be shown before they are typed.
+_STAND_INS = {"name": "run", "command": "true"}
+
+
+@sensitive_post_parameters("secrets")
+@requires(Can.OPERATE)
+def submit(request: Request, pk: int | None = None, resume: bool = False) -> HttpResponse:
+    source, user = None if pk is None else get_object_or_404(Run, pk=pk), request.user
+    initial = _like(request, source, resume) if source else _from_query(request)
+    sent = (request.POST, request.FILES) if request.method == "POST" else ()
+    form = RunForm(*sent, initial=initial, user=user, source=source)
+
+    def send() -> Run:
+        secrets = form.cleaned_data["secrets"]
+        if source and form.cleaned_data.get("keep_secrets"):
+            secrets = runs.cloned_secrets(source, secrets, actor=user)
+        return runs.submit(form.instance, secrets, actor=user)
+
+    if run := _if_accepted(form, send):
+        return redirect(run)
+    if form.has_error("request_id"):
+        del form.errors["request_id"]
+        form.add_error(None, "This form already made another run. Submit it again for this one.")
+        form.show_instead(request_id=new_request_id())
+    context = {
+        "form": form,
+        "title": f"{'Continue' if resume else 'Clone'} {source}" if source else "Submit a run",
+        "back": source.get_absolute_url() if source else reverse("runs"),
+        "has_team": (Team.objects if access.allows(user, Can.ADMINISTER) else user.teams).exists(),
+        "most_bytes": uploads.MOST_BYTES,
+        "too_large": uploads.TOO_LARGE,
+    }
+    return render(request, "runs/submit.html", context)
+
+
+@requires(Can.OPERATE)
+@require_POST
+def preview(request: Request) -> HttpResponse:
+    typed = {name: value for name, value in request.POST.items() if value}
+    form = RunForm(_STAND_INS | typed | {"secrets": ""}, user=request.user)
+    found = _if_accepted(form, lambda: runs.preview(form.instance, {}, actor=request.user))
+    problems = [
+        (form[name] if name in form.fields else None, " ".join(map(str, errors)))
+        for name, errors in form.errors.items()
+    ]
+    context = {"preview": found, "problems": problems, "needs_team": "team" not in typed}
+    return render(request, "runs/preview.html", context)
+
+
+def _if_accepted(form: RunForm, service: Callable[[], Outcome]) -> Outcome | None:
+    try:
+        return service() if form.is_valid() else None
+    except ValidationError as refusal:
+        show_refusal(form, refusal)
+    except PermissionDenied as refusal:
+        form.add_error(None, str(refusal))
+    return None
+
+
+def _like(request: Request, source: Run, resume: bool) -> dict[str, Any]:
+    """It takes nothing from the address: a link could otherwise aim a command at the secrets."""
+    fields = runs.cloned(source, {"resume_from": source} if resume else {}, actor=request.user)
+    fields["max_hours"] = f"{source.max_hours.normalize():f}"
+    return fields
+
+
+def _from_query(request: Request) -> dict[str, Any]:
+    """A team and a profile are given by name, as in the API."""
+    asked = request.GET
+    found: dict[str, Any] = {
+        name: asked[name]
+        for name in Run.ASKED_FIELDS
+        if name in asked and name not in _NOT_FROM_A_LINK
+    }
+    found["on_demand_fallback"] = found.get("on_demand_fallback", "").lower() in ("1", "true", "on")
+    if team := asked.get("team"):
+        found["team"] = Team.objects.filter(key=name_key(team)).first()
+    if profile := asked.get("profile"):
+        found["profile"] = LaunchProfile.objects.filter(name=profile).first()
+    return found

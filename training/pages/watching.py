@@ -1,0 +1,151 @@
+"""One run's page, and cancelling it."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+from django import forms
+from django.db.models import Q
+from django.http import HttpResponse
+from django.shortcuts import get_object_or_404, render
+from django.utils import timezone
+
+from core.access import Can
+from core.pages.base import Form, Request, form_page, requires
+from fleet import interruptions
+from fleet.models import Gpu, Instance
+from fleet.models.instances import GONE_STATES
+from fleet.pages import charts as gpu_charts
+from fleet.pages import tiles
+from training import costs, lifecycle, progress, runs
+from training.models import Attempt, Run, RunState
+from training.pages import charts, history, log, variables
+from training.scheduling import machines
+
+_CHARTS_AT_FIRST = 5
+_ENTRIES_SHOWN = 200
+_SHORTEST_CHART = timedelta(seconds=30)
+
+
+@requires(Can.READ)
+def run_page(request: Request, pk: int) -> HttpResponse:
+    now = timezone.now()
+    related = ("team", "profile", "resume_from", "checkpoint_host")
+    run = get_object_or_404(Run.objects.select_related(*related), pk=pk)
+    attempts = list(run.attempts.prefetch_related("jobs__host", "jobs__allocations"))
+    newest, cost = attempts[-1] if attempts else None, costs.of(run)
+    outlook = progress.outlook(run, newest, cost)
+    context = {
+        "run": run,
+        "cost": cost,
+        "outlook": outlook,
+        "saving": costs.saving(run),
+        "lanes": history.lanes(run, attempts, now),
+        "seconds_used": sum(attempt.seconds(now) for attempt in attempts),
+        "seconds_allowed": float(run.max_hours) * 3600,
+        "redone_steps": costs.redone_steps(attempts),
+        "meets_cap_first": _meets_cap_first(run, outlook, now),
+        "notice_seconds": _notice_seconds(newest, now),
+        "inside": runs.may_see_inside(request.user, run),
+    }
+    context |= _machines(run, attempts) | (_gpus(request, newest, now) if newest else {})
+    return render(
+        request, "runs/run.html", context | (_inside(request, run) if context["inside"] else {})
+    )
+
+
+def _inside(request: Request, run: Run) -> dict[str, Any]:
+    names = charts.metric_names(run)
+    charted = names if request.GET.get("metrics") == "all" else names[:_CHARTS_AT_FIRST]
+    return {
+        "metrics": charts.of_run(run, charted),
+        "metric_count": len(names),
+        "has_more_metrics": len(charted) < len(names),
+        "not_finite": [name for name in names if run.metrics[name] is None],
+        "entries": run.timeline.reverse()[:_ENTRIES_SHOWN],
+        "last_lines": lifecycle.last_lines(run) if run.state == RunState.FAILED else "",
+        "environment": variables.written(run.env),
+        # The log follows itself, so a refresh of the page leaves it out.
+        "log": None if "X-Live-Refresh" in request.headers else log.tail(run),
+    }
+
+
+def _meets_cap_first(run: Run, outlook: progress.Outlook, now: datetime) -> bool:
+    left = outlook.seconds_left
+    return bool(left and run.deadline and (run.deadline - now).total_seconds() < left)
+
+
+def _notice_seconds(attempt: Attempt | None, now: datetime) -> float | None:
+    """Until AWS takes a machine that the run is still on."""
+    if not attempt or attempt.ended_at:
+        return None
+    on = [job.host.instance_id for job in attempt.jobs.all()]
+    notice = interruptions.under_way(now).filter(instance__in=on).first()
+    return round((notice.deadline - now).total_seconds(), 1) if notice and notice.deadline else None
+
+
+def _machines(run: Run, attempts: Sequence[Attempt]) -> dict[str, Any]:
+    own = set(machines.of(run).values_list("pk", flat=True))
+    used = {job.host.instance_id for attempt in attempts for job in attempt.jobs.all()}
+    found = Instance.objects.filter(Q(pk__in=own) | Q(pk__in=used)).select_related("cost")
+    rows = [
+        (instance, instance.pk in own, run.ended and instance.pk in own and _bills(instance))
+        for instance in found.order_by("-id")
+    ]
+    return {"machines": rows, "still_billing": sum(billing for *_, billing in rows)}
+
+
+def _bills(instance: Instance) -> bool:
+    rising = hasattr(instance, "cost") and instance.cost.burn_micros
+    return bool(rising) or instance.state not in (*GONE_STATES, "shutting-down")
+
+
+def _gpus(request: Request, attempt: Attempt, now: datetime) -> dict[str, Any]:
+    """Only for the time that the attempt held them: before and after, they were another's."""
+    held = [held.gpu_id for job in attempt.jobs.all() for held in job.allocations.all()]
+    if not held:
+        return {}
+    gpus = list(Gpu.objects.filter(pk__in=held).with_state(now).select_related("host"))
+    context, end = gpu_charts.chosen_range(request), attempt.ended_at or now
+    span = min(gpu_charts.RANGES[context["range"]], max(end - attempt.placed_at, _SHORTEST_CHART))
+    hosts = [] if attempt.ended_at else [job.host for job in attempt.jobs.all()]
+    return context | {
+        "gpu_attempt": attempt,
+        "charts": gpu_charts.of_gpus(gpus, span, end),
+        "nodes": [
+            {"host": host, "tiles": [tiles.tile(gpu) for gpu in gpus if gpu.host_id == host.pk]}
+            for host in hosts
+        ],
+    }
+
+
+class CancelForm(Form, forms.Form):
+    save_first = forms.BooleanField(
+        label="Save a checkpoint first",
+        required=False,
+        initial=True,
+        help_text="Without it, the job is killed at once, and loses the work since its last one.",
+    )
+
+
+@requires(Can.OPERATE)
+def cancel(request: Request, pk: int) -> HttpResponse:
+    run = get_object_or_404(Run, pk=pk)
+    runs.check_sees_inside(request.user, run)
+
+    def save(form: CancelForm) -> str:
+        runs.cancel(run, save=form.cleaned_data["save_first"], actor=request.user)
+        return f"{run} was asked to stop."
+
+    intro = "Any machines that it launched are terminated. It cannot be started again, but a clone "
+    intro += "can continue from a checkpoint that outlives them."
+    return form_page(
+        request,
+        CancelForm,
+        save,
+        title=f"Cancel {run}?",
+        submit="Cancel the run",
+        back=run.get_absolute_url(),
+        context={"intro": intro, "danger": True, "back_label": "Go back"},
+        initial={"save_first": not run.stop},
+    )
