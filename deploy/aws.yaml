@@ -38,6 +38,12 @@ Parameters:
     AllowedPattern: '(arn:aws[a-z-]*:iam::\d{12}:role/[^*?\s]+)?'
     ConstraintDescription: must be ARNs of IAM roles, with commas between and no wildcards
     Default: ""
+  CheckpointBucket:
+    Type: String
+    Description: An S3 bucket's name. Launched instances can read, write and delete in it. Optional.
+    AllowedPattern: '([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])?'
+    ConstraintDescription: must be a bucket's name, with no s3:// and no path
+    Default: ""
 
 Conditions:
   Home: !Equals [!Ref AWS::Region, !Ref HomeRegion]
@@ -45,6 +51,7 @@ Conditions:
   Operate: !And [!Condition Home, !Equals [!Ref Mode, operate]]
   OnlyTagged: !Equals [!Ref OnlyTaggedInstances, "yes"]
   ExtraRoles: !Not [!Equals [!Join ["", !Ref ExtraInstanceRoleArns], ""]]
+  Checkpoints: !And [!Condition Home, !Not [!Equals [!Ref CheckpointBucket, ""]]]
 
 Resources:
   Role:
@@ -217,6 +224,23 @@ Resources:
             Action: sts:AssumeRole
       ManagedPolicyArns:
         - !Sub arn:${AWS::Partition}:iam::aws:policy/AmazonSSMManagedInstanceCore
+
+  CheckpointPolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Condition: Checkpoints
+    Properties:
+      Description: Lets runs keep their checkpoints.
+      Roles:
+        - !Ref InstanceRole
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action: [s3:ListBucket, s3:ListBucketMultipartUploads]
+            Resource: !Sub arn:${AWS::Partition}:s3:::${CheckpointBucket}
+          - Effect: Allow
+            Action: [s3:GetObject, s3:PutObject, s3:DeleteObject, s3:AbortMultipartUpload]
+            Resource: !Sub arn:${AWS::Partition}:s3:::${CheckpointBucket}/*
 
   InstanceProfile:
     Type: AWS::IAM::InstanceProfile

@@ -123,6 +123,15 @@ def test_ssm_is_limited_to_public_parameters_and_the_shell_document():
     assert not may("ssm:SendCommand", f"{public}:document/AWS-RunPatchBaseline")
 
 
+def test_instances_reach_only_the_checkpoint_bucket_and_only_if_one_is_named():
+    stack = Stack(CheckpointBucket="models")
+
+    assert "CheckpointPolicy" not in Stack().resources
+    assert stack.resources["CheckpointPolicy"]["Roles"] == ["<InstanceRole>"]
+    reached = [each["Resource"] for each in stack.statements("CheckpointPolicy")]
+    assert reached == ["arn:aws:s3:::models", "arn:aws:s3:::models/*"]
+
+
 def test_the_queue_is_encrypted_and_open_only_to_the_rule():
     stack = Stack()
     [statement] = stack.statements("QueuePolicy")
