@@ -16,7 +16,7 @@ from fleet import specs
 from fleet.launching import requests
 from fleet.models import Launch
 from training import lifecycle, secrets
-from training.models import Run, RunMarket
+from training.models import Run, RunMarket, RunState
 from training.scheduling import choosing, machines, placing, watching
 
 
@@ -194,7 +194,7 @@ def cancel(run: Run, *, save: bool = True, actor: audit.Actor) -> None:
     """Asking twice is harmless, and asking again without `save` stops waiting for the save."""
     access.check_operates(actor, run.team_id)
     run = lifecycle.lock(run.pk)
-    if run.ended and not run.stop:
+    if run.ended and run.state != RunState.CANCELLED:
         raise ValidationError(f"{run} has already {run.state}.")
     if run.ended or (run.stop and (save or not run.stop_saves)):
         return

@@ -19,8 +19,10 @@ from fleet.models import (
     CloudAccount,
     Gpu,
     Instance,
+    InstanceState,
     Interruption,
     Launch,
+    LaunchAttempt,
     LaunchProfile,
     LaunchState,
     Market,
@@ -37,6 +39,7 @@ LONGEST_IDLE = timedelta(minutes=20)
 UNUSED_MACHINES_A_NODE = 3
 _POOL_AVOIDED_FOR = timedelta(hours=1)
 _MOST_DEFAULT_TYPES = 4
+_ELSEWHERE = "Its run has gone to other hosts."
 
 
 def of(run: Run) -> QuerySet[Instance]:
@@ -189,10 +192,17 @@ def _spoiled(run: Run) -> set[int]:
 
 
 def never_used(run: Run) -> int:
-    """How many of its machines it has paid for and ended without any job on them."""
+    """How many of its machines were paid for and ended, though it still wanted them for a job."""
     worked = Job.objects.filter(attempt__run=run).values("host__instance")
-    ended = of(run).filter(actions__kind="terminate").exclude(pk__in=worked)
-    return ended.exclude(interruptions__kind=Interruption.Kind.INTERRUPTION).distinct().count()
+    made = of(run).filter(attempt__outcome=LaunchAttempt.Outcome.LAUNCHED)
+    ended = made.filter(Q(state=InstanceState.TERMINATED) | Q(asked_to="terminate"))
+    return (
+        ended.filter(attempt__launch__cancelled_at=None)
+        .exclude(pk__in=worked)
+        .exclude(actions__reason=_ELSEWHERE)
+        .exclude(interruptions__kind=Interruption.Kind.INTERRUPTION)
+        .count()
+    )
 
 
 def release(run: Run, now: datetime) -> None:
@@ -208,7 +218,7 @@ def release(run: Run, now: datetime) -> None:
                 requests.cancel(launch, actor=None)
     spare, spoiled = _alive(run).exclude(pk__in=at_work | _left_for_aws(run, now)), _spoiled(run)
     if not waiting:
-        sweep.terminate(spare, "Its run has ended." if run.ended else "Its run is elsewhere.")
+        sweep.terminate(spare, "Its run has ended." if run.ended else _ELSEWHERE)
         return
     sweep.terminate(spare.filter(pk__in=spoiled), "Its run can no longer use it.")
     if heartbeats.up_for(now) < LONGEST_IDLE:
