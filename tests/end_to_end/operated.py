@@ -82,13 +82,15 @@ class OperatedAccount:
         return set(found["Attributes"].values()) == {"0"}
 
     @contextmanager
-    def booted(self, instance):
+    def booted(self, instance, name=None):
         """Run a real agent with what the user data gives it. Yields the machine's metadata."""
-        name, instance_id = instance["name"], instance["provider_id"]
+        instance_id = instance["provider_id"]
+        name = name or instance["name"]
         stored = self._ec2.describe_instance_attribute(InstanceId=instance_id, Attribute="userData")
         script = base64.b64decode(stored["UserData"]["Value"]).decode()
         given = dict(re.findall(r"^export (\w+)=(.+)$", script, re.MULTILINE))
         [url], [token] = (shlex.split(given[f"GPULEDGER_{key}"]) for key in ("URL", "TOKEN"))
+        [flags] = re.findall(r'sh "\$installer" (.+) && break', script)
         assert url == self.server.url
 
         nvml = Standin(self.server.folder / name, "t4-idle")
@@ -96,7 +98,7 @@ class OperatedAccount:
         with MetadataServer(json.dumps({"instanceId": instance_id, "region": REGION})) as metadata:
             agent = self.server.start_agent(
                 nvml,
-                *("--cloud", "aws"),
+                *flags.split(),
                 name=name,
                 token=token,
                 env={"AWS_EC2_METADATA_SERVICE_ENDPOINT": metadata.url},
@@ -105,6 +107,7 @@ class OperatedAccount:
                 eventually(
                     lambda: any(h["reporting"] for h in self.api.list(f"hosts/?name={name}"))
                 )
+                metadata.agent = agent
                 yield metadata
             finally:
                 agent.kill()
