@@ -13,7 +13,9 @@ _YEAR_2000 = 946_684_800_000
 
 def uptime_ms() -> int:
     """Never steps, and on Linux keeps counting while the machine is suspended."""
-    return time.clock_gettime_ns(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)) // 10**6
+    if hasattr(time, "CLOCK_BOOTTIME"):
+        return time.clock_gettime_ns(time.CLOCK_BOOTTIME) // 10**6
+    return time.monotonic_ns() // 10**6  # Windows, where the client runs, has no clock_gettime
 
 
 def uptime() -> float:

@@ -42,7 +42,7 @@ def single_file() -> bytes:
     # pynvml goes in unchanged, so it opens with NVIDIA's copyright and licence notice.
     members = {"__main__.py": _MAIN, "pynvml.py": Path(str(binding)).read_bytes()}
     for path in [*_PACKAGE.rglob("*.py"), *_PACKAGE.with_name("gpuledger_torch").rglob("*.py")]:
-        if path != Path(__file__):
+        if path != Path(__file__) and path.parent != _PACKAGE / "client":
             members[path.relative_to(_PACKAGE.parent).as_posix()] = path.read_bytes()
     buffer = io.BytesIO()
     buffer.write(b"#!/usr/bin/env python3\n")

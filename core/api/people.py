@@ -1,9 +1,10 @@
 from typing import Any
 
+import django_filters
 from django.db.models import QuerySet
 from rest_framework import mixins
 
-from core import people, teams
+from core import access, people, teams
 from core.access import Can
 from core.api.base import Creatable, Editable, Serializer, ShownOnce, TeamName
 from core.models import ApiToken, Invitation, Team, User
@@ -15,9 +16,18 @@ class TeamSerializer(Serializer):
         fields = ["id", "name"]
 
 
+class TeamFilter(django_filters.FilterSet):
+    operated = django_filters.BooleanFilter(method="by_me", help_text="You may run things for it.")
+
+    def by_me(self, rows: QuerySet[Team], name: str, value: bool) -> QuerySet[Team]:
+        mine = [team.pk for team in rows if access.operates(self.request.user, team.pk)]
+        return (rows.filter if value else rows.exclude)(pk__in=mine)
+
+
 class Teams(Creatable, Editable, mixins.DestroyModelMixin):
     queryset = Team.objects.all()
     serializer_class = TeamSerializer
+    filterset_class = TeamFilter
     to_read = Can.READ
 
     def perform_destroy(self, instance: Team) -> None:

@@ -1,0 +1,5 @@
+import sys
+
+from gpuledger_agent.client.cli import main
+
+sys.exit(main())

@@ -1,0 +1,189 @@
+"""The command line. A run's flags have no defaults of their own, so the server's apply."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from gpuledger_agent import __version__
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}")
+    return int(text)
+
+
+def _run_id(text: str) -> int:
+    return _count(text.removeprefix("#"))
+
+
+def _filled(text: str) -> str:
+    """An unset variable in a script must not quietly mean other code, or none."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("is empty")
+    return text
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError("must be NAME=VALUE")
+    return name, value
+
+
+def _secret(name: str) -> tuple[str, str]:
+    if value := os.environ.get(name):
+        return name, value
+    # What was typed may be the secret itself, so it is repeated only if it looks like a name.
+    which = name if re.fullmatch(r"[A-Z]+(_[A-Z0-9]+)*", name) else "that one"
+    raise argparse.ArgumentTypeError(
+        f"takes the name of a variable in your environment, and {which} is not set or not exported"
+    )
+
+
+def _flag(flag: str, metavar: str | None, about: str, **options: Any) -> tuple[str, dict[str, Any]]:
+    return flag, {"help": about, **({"metavar": metavar} if metavar else {}), **options}
+
+
+# By the name of the field in the API.
+RUN_FLAGS = {
+    "name": _flag("--name", "NAME", "default: the folder's or the repository's"),
+    "team": _flag("--team", "NAME", "who pays (default: $GPULEDGER_TEAM, or your only team)"),
+    "purpose": _flag("--purpose", "TEXT", "what the spend is for"),
+    "setup": _flag("--setup", "COMMAND", "runs first, in the same shell"),
+    "git_ref": _flag("--ref", "REF", "with --git: a branch, a tag or a commit"),
+    "gpus": _flag("--gpus", "N", "on each node; may be 0 (default: 1)", type=_count),
+    "nodes": _flag("--nodes", "N", "default: 1", type=_count),
+    "processes_per_node": _flag("--processes-per-node", "N", "default: one a GPU", type=_count),
+    "gpu_model": _flag("--gpu-model", "MODEL", "such as A100 (default: any)"),
+    "priority": _flag(
+        "--priority",
+        None,
+        "default: normal",
+        choices=["critical", "high", "normal", "low", "background"],
+    ),
+    "market": _flag(
+        "--market",
+        None,
+        "what to launch when no host has room; existing means nothing (default: spot)",
+        choices=["spot", "on_demand", "existing"],
+        type=lambda text: text.replace("-", "_"),
+    ),
+    "on_demand_fallback": _flag(
+        "--on-demand-fallback",
+        None,
+        "use on-demand if no spot can be had",
+        action=argparse.BooleanOptionalAction,
+    ),
+    "profile": _flag("--profile", "NAME", "the launch profile (default: the team's first)"),
+    "instance_types": _flag(
+        "--instance-type", "TYPE", "only this type; repeat it, best first", action="append"
+    ),
+    "checkpoint_place": _flag("--checkpoint-place", "PLACE", "s3://bucket/prefix, or a folder"),
+    "resume_from": _flag("--resume-from", "RUN", "start from its last checkpoint", type=_run_id),
+    "max_cost": _flag("--max-cost", "DOLLARS", "save and stop at this cost"),
+    "max_hours": _flag("--max-hours", "HOURS", "save and stop after this long (default: 24)"),
+    "max_restarts": _flag("--max-restarts", "N", "after its code fails (default: 0)", type=_count),
+    "max_recoveries": _flag("--max-recoveries", "N", "after a loss (default: 10)", type=_count),
+    "request_id": _flag("--request-id", "ID", "the same id again gives the same run"),
+}
+_FLAG_OF = {field: flag for field, (flag, _) in RUN_FLAGS.items()}
+_FLAG_OF |= {"env": "--env", "secrets": "--secret", "git_url": "--git", "command": "The command"}
+_FLAG_OF |= {"upload": "--upload", "file": "--folder", "detail": "", "non_field_errors": ""}
+
+
+def flag_of(field: str) -> str:
+    """Empty for a problem that is no one field's."""
+    return _FLAG_OF.get(field, f"--{field.replace('_', '-')}")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Exits with status 2, naming the cause, on bad input."""
+    cut = argv.index("--") if "--" in argv else len(argv)
+    parser, words = _parser(), argv[cut + 1 :]
+    args, unknown = parser.parse_known_args(argv[:cut])
+    starts_a_run = args.action in ("submit", "clone")
+    if strays := unknown or ([] if starts_a_run else words):
+        hint = ". The run's own command goes after --" if starts_a_run else ""
+        parser.error(f"{args.action} does not take {strays[0].partition('=')[0]!r}{hint}")
+    if args.action == "submit" and not words:
+        parser.error("give the command after --, as in: gpuledger-run submit -- python train.py")
+    # One word is a line for the shell. Several keep the quoting that they were typed with.
+    args.command = words[0] if len(words) == 1 else shlex.join(words) or None
+    return args
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gpuledger-run",
+        description="Submit and follow training runs on a GPU Ledger server.",
+        allow_abbrev=False,  # an abbreviation would break when a later release adds a flag
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    _add_connection(parser, default=None)
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def action(name: str, about: str, usage: str = "") -> argparse.ArgumentParser:
+        one = actions.add_parser(name, help=about, description=about, allow_abbrev=False)
+        one.usage = f"%(prog)s {usage}" if usage else None
+        _add_connection(one, default=argparse.SUPPRESS)  # or it would undo those given before
+        if name not in ("submit", "list"):
+            one.add_argument("run", type=_run_id, metavar="RUN", help="the run's id")
+        if name != "logs":
+            one.add_argument("--json", action="store_true", help="print the API's answer")
+        return one
+
+    submit = action("submit", "Upload this folder, and run a command in it.", "[flags] -- COMMAND")
+    _add_run(submit)
+    submit.add_argument("--dry-run", action="store_true", help="only show files, place and price")
+
+    add = action("list", "List runs, newest first.").add_argument
+    add("--team", metavar="NAME")
+    add("--owner", metavar="USER")
+    add("--state", action="append", help="such as running; may be repeated")
+    add("--active", action="store_true", help="only those that have not ended")
+    add("--limit", type=_count, default=20, metavar="N", help="0 means all (default: 20)")
+
+    action("show", "Show a run's state, progress, cost and attempts.")
+
+    add = action("logs", "Print a run's log.").add_argument
+    add("-f", "--follow", action="store_true", help="go on until the run ends, and exit as it did")
+    add("--tail", type=_count, metavar="N", help="start with only the last N lines")
+
+    add = action("cancel", "Let a run save a checkpoint, and stop it.").add_argument
+    add("--no-save", action="store_true", help="stop it at once")
+
+    about = "Submit a run like another. What is not given stays as it was."
+    _add_run(action("clone", about, "RUN [flags] [-- COMMAND]"))
+    return parser
+
+
+def _add_connection(parser: argparse.ArgumentParser, default: str | None) -> None:
+    add = parser.add_argument_group("server").add_argument
+    add("--server", default=default, metavar="URL", help="default: $GPULEDGER_URL")
+    add("--token", default=default, help="default: $GPULEDGER_API_TOKEN, or $GPULEDGER_TOKEN")
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-f", "--follow", action="store_true", help="go on as `logs -f` does")
+    code = parser.add_argument_group("code")
+    add = code.add_mutually_exclusive_group().add_argument
+    add("--folder", type=_filled, metavar="DIR", help="upload this folder")
+    add("--git", dest="git_url", type=_filled, metavar="URL", help="have the host fetch this")
+    add("--upload", type=_count, metavar="ID", help="use the upload of an earlier run")
+    add("--no-code", action="store_true", help="run in an empty folder")
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    code.add_argument("--exclude", metavar="GLOB", help="leave these out too", **repeated)
+    code.add_argument("--include", metavar="PATH", help="upload this all the same", **repeated)
+
+    add = parser.add_argument_group("run").add_argument
+    for field, (flag, options) in RUN_FLAGS.items():
+        add(flag, dest=field, **options)
+    add("--env", type=_variable, metavar="NAME=VALUE", help="set a variable", **repeated)
+    add("--secret", type=_secret, metavar="NAME", help="pass on yours, masked", **repeated)
+    add("--allow-secrets-over-http", action="store_true", help="even if the server is not HTTPS")
