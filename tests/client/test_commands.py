@@ -14,7 +14,13 @@ from tests.support.server import CHECKOUT, Api, Server, eventually
 from training.models import Priority, Run, RunMarket
 
 WAITS = ("--no-code", "--market", "existing", "--gpus", 64)
-CLIENT = (sys.executable, "-m", "gpuledger_agent.client")
+# Where the tests run as a background job, their children would otherwise ignore Ctrl-C.
+CLIENT = (
+    sys.executable,
+    "-c",
+    "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    "import gpuledger_agent.client.__main__",
+)
 
 
 @pytest.fixture(scope="module")
@@ -94,14 +100,17 @@ def test_flags_reach_the_run_and_a_clone_changes_only_what_is_given(made, monkey
 
 def test_a_dry_run_shows_the_files_and_the_outlook_and_stores_nothing(cli, made, server):
     Path(".env").touch()
+    for name in ("run.sh", "notes"):
+        Path(name).write_bytes(b"true\r\n")
     before = counts(server)
 
     result = cli("submit", "--dry-run", "--gpus", 64, "--", "true")
 
     for shown in ("17 B  train.py", "may hold secrets  .env", "It would wait."):
         assert shown in result.out
+    assert result.err.endswith("CRLF line ends. Save with LF: run.sh\n")
     files = made("submit", "--dry-run", "--", "true")["code"]["files"]
-    assert files == [{"name": "train.py", "size": 17}]
+    assert {"name": "train.py", "size": 17} in files
     assert counts(server) == before
 
 

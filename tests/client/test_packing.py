@@ -60,6 +60,20 @@ def test_gitignore_is_honoured_with_or_without_a_repository(repository):
     assert Path(".git").exists() == repository
 
 
+@pytest.mark.parametrize("saved", [b"\xef\xbb\xbfdata\r\nb\r\n", b"Icon\r\r\ndata"])
+def test_a_gitignore_from_notepad_or_macos_is_honoured(saved):
+    write("data/a.bin")
+    Path(".gitignore").write_bytes(saved)
+    assert chosen().left_out == {"data": "ignored by git"}
+
+
+@pytest.mark.parametrize("saved", ["data\r\n".encode("utf-16"), b"data\rb\r"])
+def test_a_gitignore_that_git_would_pass_over_in_silence_is_refused(saved):
+    Path(".gitignore").write_bytes(saved)
+    with pytest.raises(Final, match="Save it as UTF-8"):
+        chosen()
+
+
 def test_a_repository_goes_as_it_is_on_disk_with_what_is_tracked_and_its_inner_repositories():
     write(".gitignore", text="*.pt\n")
     write("vendor/lib/.gitignore", text="build\n")

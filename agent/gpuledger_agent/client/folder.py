@@ -60,10 +60,16 @@ class Folder:
     def files(self) -> dict[str, Entry]:
         return {name: entry for name, entry in sorted(self.entries.items()) if not entry.is_folder}
 
+    def crlf_scripts(self) -> list[str]:
+        """Git on Windows checks scripts out like this, and a Linux shell cannot run them."""
+        return [name for name, it in self.files.items() if it.size and _is_crlf_script(it.path)]
+
     def _walk(self, folder: Path, listing: git.Listing | None, *, ask_git: bool = True) -> None:
+        if has_rules := ask_git and (folder / ".gitignore").is_file():
+            git.check_readable(folder / ".gitignore")
         if ask_git and (folder / ".git").exists():
             listing = git.in_repository(folder)
-        elif ask_git and listing is None and (folder / ".gitignore").is_file():
+        elif has_rules and listing is None:
             listing = git.outside_repository(folder)
         for path in sorted(folder.iterdir()):
             name = self._name(path)
@@ -84,7 +90,7 @@ class Folder:
             self._walk(path, None, ask_git=False)
 
     def _name(self, path: Path) -> str:
-        return path.relative_to(self.root).as_posix()
+        return _as_utf8(path.relative_to(self.root))
 
     def _unwanted(self, name: str, path: Path, listing: git.Listing | None) -> str:
         if any(fnmatchcase(it, glob) for glob in self._exclude for it in (name, path.name)):
@@ -125,8 +131,21 @@ class Folder:
         elif not path.exists() or _UNSTORABLE.search(self._name(target)):
             self.left_out[name] = "broken link"
         else:  # however it was written, it must work where the folder has another name
-            link = Path(os.path.relpath(target, path.parent)).as_posix()
+            link = _as_utf8(Path(os.path.relpath(target, path.parent)))
             self.entries[name] = Entry(path, stat.S_IFLNK, link=link)
+
+
+def _as_utf8(path: Path) -> str:
+    """Whatever the locale."""
+    return os.fsencode(path.as_posix()).decode(errors="surrogateescape")
+
+
+def _is_crlf_script(path: Path) -> bool:
+    if path.suffix not in ("", ".sh", ".bash"):
+        return False
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return b"\r" in start and (bool(path.suffix) or start.startswith(b"#!"))
 
 
 # An ignored folder may be one that cannot be read, and then these two just say no.

@@ -22,7 +22,7 @@ class Listing:
     def __init__(self, folder: Path, names: bytes) -> None:
         self._keys: set[str] = set()
         for name in filter(None, names.split(b"\0")):
-            path = folder / name.decode(errors="surrogateescape")
+            path = folder / os.fsdecode(name)
             while path != folder and _key(path) not in self._keys:
                 self._keys.add(_key(path))
                 path = path.parent
@@ -38,6 +38,16 @@ def _key(path: Path) -> str:
     """On macOS and Windows, git and the disk may spell one name in two ways."""
     key = unicodedata.normalize("NFC", str(path))
     return key.casefold() if sys.platform in ("darwin", "win32") else key
+
+
+def check_readable(gitignore: Path) -> None:
+    """Git says nothing of a file that it cannot read, and PowerShell's `>` writes UTF-16."""
+    text = gitignore.read_bytes()
+    if b"\0" in text or (b"\r" in text and b"\n" not in text):
+        raise Final(
+            f"git cannot read {gitignore}, so what it names would be uploaded. "
+            "Save it as UTF-8, with LF or CRLF line ends."
+        )
 
 
 def in_repository(folder: Path) -> Listing:

@@ -75,6 +75,8 @@ def _folder(args: Namespace, root: str | Path | None) -> Folder | None:
     folder = Folder(Path(root), args.include, args.exclude)
     if not getattr(args, "dry_run", False):
         say(*views.left_out(folder))
+    if scripts := ", ".join(folder.crlf_scripts()):
+        say(f"Warning: Linux cannot run scripts with CRLF line ends. Save with LF: {scripts}")
     return folder
 
 
