@@ -10,6 +10,7 @@ GPULEDGER_CLOUD = "simulator.cloud.SimulatedCloud"
 GPULEDGER_SYNC_INTERVAL = timedelta(seconds=10)
 GPULEDGER_PROBATION = timedelta(seconds=60)
 GPULEDGER_SSH_KEY = ""
+GPULEDGER_RUNS_OVER_HTTP = True  # its jobs never leave this process
 ROOT_URLCONF = "gpuledger.urls_demo"
 # Cookies ignore the port, so the demo would otherwise log people out of a real install.
 SESSION_COOKIE_NAME = "gpuledger_demo_session"

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 
 import msgspec
@@ -25,10 +25,12 @@ _LONGEST_REPORT = 60
 
 
 class Agents:
-    def __init__(self, world: World, planned: Mapping[str, Sequence[faults.Fault]]) -> None:
-        self.world, self._faults = world, planned
+    def __init__(self, world: World, planned: dict[str, list[faults.Fault]]) -> None:
+        self.world, self.faults = world, planned
         self.hosts: dict[str, Host] = {}
         self.reported_until = 0
+        self.boot_s: dict[str, int] = {}
+        """How long its agent takes to start, by a machine's name."""
         self._gpus: dict[str, list[SimulatedGpu]] = {}
         self._tokens: dict[tuple[str, ...], EnrollmentToken] = {}
 
@@ -36,9 +38,16 @@ class Agents:
     def machines(self) -> list[Machine]:
         return [machine for machine in self.world.machines() if machine.workload]
 
+    def up_at(self, machine: Machine) -> int:
+        return machine.spans[0][0] + self.boot_s.get(machine.name, 0)
+
+    def is_up(self, machine: Machine, now: int) -> bool:
+        return machine.runs_at(now) and now >= self.up_at(machine)
+
     def gpus_of(self, machine: Machine) -> list[SimulatedGpu]:
         if machine.id not in self._gpus:
-            self._gpus[machine.id] = [SimulatedGpu(machine, i) for i in range(machine.gpu_count)]
+            made = [SimulatedGpu(machine, index) for index in range(machine.gpu_count)]
+            self._gpus.setdefault(machine.id, made)  # the jobs' thread may have come first
         return self._gpus[machine.id]
 
     def host_of(self, machine: Machine) -> Host:
@@ -57,7 +66,8 @@ class Agents:
         retired = set(Host.objects.filter(status=HostStatus.RETIRED).values_list("pk", flat=True))
         for machine in self.machines:
             try:
-                if seconds and machine.runs_at(now) and self.host_of(machine).pk not in retired:
+                up = seconds and self.is_up(machine, now)
+                if up and self.host_of(machine).pk not in retired:
                     self.send(machine, [seconds])
                     self.pass_on(machine, notices.for_agent(machine, self.reported_until, now))
             except PermissionDenied:
@@ -118,7 +128,7 @@ class Agents:
         if machine.mig_profile:
             for seen in report.gpus:
                 seen.mig_enabled, seen.mig_devices = True, _mig_devices(machine, seen)
-        for fault in self._faults.get(machine.id, ()):
+        for fault in self.faults.get(machine.id, ()):
             faults.show(fault, gpus[fault.gpu_index], report, seconds)
         return report
 

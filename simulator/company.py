@@ -16,6 +16,9 @@ FUTURE_DAYS = 7
 FOREVER = 4_000_000_000
 SEED = 7
 ORPHAN = "stray-worker"
+CHECKPOINTS = "s3://example-robotics/checkpoints"
+RUNS = "runs"
+"""The workload of a machine whose agent allows runs. Its GPUs do only what its jobs do."""
 # Its warning comes two minutes earlier, at about the time that the demo opens.
 _FIRST_INTERRUPTION_S = 150
 

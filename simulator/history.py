@@ -6,6 +6,7 @@ Older readings are written as rollups, because 60 days of samples would take hou
 from collections.abc import Iterator
 from datetime import datetime
 
+from billing.metering import meter
 from core.periods import DAY, HOUR, from_seconds, to_seconds
 from fleet import catalogue, events
 from fleet.models import EventQueue, Gpu, Host, HourRollup, MinuteRollup, RegionSync
@@ -84,6 +85,11 @@ def replay_readings(agents: Agents, now: datetime) -> None:
 
 def ingest_everything() -> None:
     while inbox.drain_batch():
+        pass
+
+
+def meter_everything() -> None:
+    while meter.meter_batch(set()):
         pass
 
 

@@ -1,6 +1,7 @@
 """What the cloud announces of a machine, on its event queue and in its instance metadata."""
 
 import hashlib
+import math
 import random
 import threading
 from collections.abc import Iterator
@@ -41,6 +42,11 @@ def _notices(machine: Machine, source: str) -> Iterator[Notice]:
 
 def for_agent(machine: Machine, after: int, until: int) -> list[Notice]:
     return [notice for notice in _notices(machine, "agent") if after < notice.issued_at <= until]
+
+
+def agent_warned_at(machine: Machine) -> float:
+    warnings = (notice for notice in _notices(machine, "agent") if notice.kind == "interruption")
+    return next((notice.issued_at for notice in warnings), math.inf)
 
 
 def for_queue(machine: Machine) -> list[Message]:

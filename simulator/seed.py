@@ -11,7 +11,6 @@ from django.db import transaction
 from django.utils import timezone
 
 from billing import budgets, entries, spend
-from billing.metering import meter
 from billing.models import Budget, UsageEntry
 from core import people, teams
 from core.access import Role
@@ -24,6 +23,8 @@ from simulator import history, operations
 from simulator.agents import Agents
 from simulator.cloud import account_id_of
 from simulator.company import HISTORY_DAYS, ORPHAN, Machine
+from simulator.runs import past
+from simulator.runs.researchers import Researchers
 
 ADMIN = "admin"
 _SECONDS_TO_ALERT = 60
@@ -32,7 +33,7 @@ _TEAM_BUDGETS = {"Research": "0.74", "Speech": "0.88", "Product": "0.61", "Visio
 
 
 @transaction.atomic
-def seed(agents: Agents, password: str) -> User:
+def seed(agents: Agents, password: str) -> tuple[User, Researchers]:
     now = timezone.now()
     began = now - timedelta(days=HISTORY_DAYS)
     company = Organisation.objects.create(id=1, name="Example Robotics", watching_since=began)
@@ -54,10 +55,11 @@ def seed(agents: Agents, password: str) -> User:
     history.replay_notices(agents, now)
     history.replay_readings(agents, now)
     operations.share_out_gpus(agents, users[Role.ADMIN], users[Role.ML])
-    while meter.meter_batch(set()):
-        pass
+    history.meter_everything()
+    # Last, so that its short-lived states have not passed by the time that the demo opens.
+    researchers = past.replay(agents, users[Role.ADMIN])
     _set_budgets(began, users[Role.FINANCE])
-    return users[Role.ADMIN]
+    return users[Role.ADMIN], researchers
 
 
 def _connect_accounts(

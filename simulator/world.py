@@ -11,10 +11,11 @@ from core.periods import HOUR
 from fleet import catalogue
 from fleet.cloud import Cause, CloudError, Order
 from simulator import market, notices
-from simulator.company import FOREVER, Machine, Reclaim
+from simulator.company import FOREVER, RUNS, Machine, Reclaim
 
 TRANSITION_S = 10
 _RESTART_AFTER_S = 300
+_TOO_LATE_TO_SPARE_S = 120
 
 
 def state_of(machine: Machine, now: int) -> str:
@@ -67,6 +68,16 @@ class World:
             self.put(machine, now)
         return machine
 
+    def reschedule_reclaim(self, instance_id: str, reclaim: Reclaim | None, now: int) -> Machine:
+        """For a one-time spot machine, unless its end has come or is about to."""
+        with self._lock:
+            machine, end = self._machines[instance_id], reclaim.at if reclaim else FOREVER
+            if machine.reclaim and machine.reclaim.at > now + _TOO_LATE_TO_SPARE_S:
+                spans = ((machine.spans[0][0], end),)
+                machine = replace(machine, reclaim=reclaim, spans=spans, terminated_at=end)
+                self.put(machine, now)
+        return machine
+
     def change_state(self, action: str, instance_id: str, now: int) -> None:
         with self._lock:
             machine = self._machines.get(instance_id)
@@ -86,12 +97,13 @@ def _ordered(account: str, region: str, order: Order, start: int, now: int) -> M
     # Nothing runs the user data, so what it would have set up is read out of it.
     token = re.search(r"GPULEDGER_TOKEN='?([^\s']+)", order.user_data)
     mig = re.search(r"-cgi (\S+)", order.user_data) if spec.mig_slices else None
+    workload = RUNS if "--allow-runs" in order.user_data else "mig" if mig else "training"
     machine = Machine(
         order.tags.get("Name", ""),
         spec.name,
         team="",
         purpose="",
-        workload="" if not token else "mig" if mig else "training",
+        workload=workload if token else "",
         schedule="launched",
         account=account,
         region=region,

@@ -39,7 +39,7 @@ class Command(BaseCommand):
         machines = company.build(gpus, now)
         cloud.simulate(world := World(machines))
         agents = Agents(world, faults.plan(machines, now))
-        admin = seed.seed(agents, password)
+        admin, researchers = seed.seed(agents, password)
         link = reverse("demo", args=[default_token_generator.make_token(admin)])
         self.stdout.write(
             "The demo is ready. Log in with this one-time link:\n"
@@ -49,4 +49,5 @@ class Command(BaseCommand):
         )
         self.stdout.flush()
         embedded.keep_running("simulated-agents", agents.report_forever)
+        embedded.keep_running("simulated-runs", researchers.work_forever)
         server.run(listener)

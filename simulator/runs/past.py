@@ -1,0 +1,179 @@
+"""The runs from before the demo opens, played through the real services with the clock set back.
+
+So their timelines, launches and costs are what the product itself makes of them.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import datetime, tzinfo
+from typing import Any
+
+from django.utils import timezone
+
+from billing.metering import meter
+from core import people, teams
+from core.access import Role
+from core.models import User
+from core.periods import HOUR, from_seconds, to_seconds
+from fleet import accounts, control
+from fleet.launching import driver, requests
+from fleet.models import CloudAccount, InstanceAction, Launch, LaunchProfile, RegionSync
+from fleet.sync import regions
+from simulator import history, notices
+from simulator.agents import Agents
+from simulator.company import CHECKPOINTS, FOREVER, RUNS, Machine
+from simulator.runs.researchers import PROFILE, Researchers
+from simulator.runs.runners import Runners
+from simulator.runs.stories import STORIES, TEAMS, Story
+from simulator.world import TRANSITION_S, state_of
+from training.models import Job, Run
+from training.scheduling import scheduler
+
+_ACCOUNT, _REGION = "training", "us-east-1"
+_SHARED_HOST = Machine("shared-node", "A100", "", "", RUNS, market="on_prem", on_prem_gpus=8)
+
+
+def replay(agents: Agents, admin: User, stories: Sequence[Story] = STORIES) -> Researchers:
+    opening = to_seconds(timezone.now())
+    researchers = Researchers(Runners(agents), stories, opening)
+    now = opening + min(story.at for story in stories) - 60
+    with _clock_at(now):
+        stage = _Stage(researchers, _prepare(agents, admin, now))
+    while now < opening:
+        with _clock_at(now):
+            now = stage.play(now)
+    with _clock_at(opening):
+        stage.play(opening, everyone=True)
+    _fill_in_readings(researchers.runners, opening)
+    history.meter_everything()
+    return researchers
+
+
+@contextmanager
+def _clock_at(second: int) -> Iterator[None]:
+    """Only before the server's threads start. Models hold `timezone.now` itself as a default, so
+    it is what that function reads that is replaced."""
+
+    class Stopped(datetime):
+        @classmethod
+        def now(cls, tz: tzinfo | None = None) -> Any:
+            return from_seconds(second)
+
+    vars(timezone)["datetime"] = Stopped
+    try:
+        yield
+    finally:
+        vars(timezone)["datetime"] = datetime
+
+
+def _prepare(agents: Agents, admin: User, now: int) -> RegionSync:
+    """The runs have an account of their own, so that its many syncs are small."""
+    researching = {name: team for name in TEAMS if (team := teams.team_named(TEAMS[name]))}
+    for name, team in researching.items():
+        if not User.objects.filter(username=name).exists():
+            user = User(username=name, role=Role.ML, email=f"{name}@example.com")
+            user.set_unusable_password()
+            people.save_user(user, teams=[team], actor=admin)
+    account = CloudAccount(name=_ACCOUNT, regions=[_REGION], mode=CloudAccount.Mode.OPERATE)
+    accounts.save_account(account, actor=admin)
+    profile = LaunchProfile(name=PROFILE, account=account, region=_REGION)
+    profile.instance_profile, profile.checkpoint_place = "gpu-worker", CHECKPOINTS
+    requests.save_profile(profile, teams=researching.values(), actor=admin)
+    placed = {"id": "i-05a4ed0de00000001", "gpu_hourly_rate": "1.10", "spans": ((now, FOREVER),)}
+    agents.world.put(replace(_SHARED_HOST, **placed))
+    return account.syncs.get()
+
+
+class _Stage:
+    """It is every worker and every agent, but only at the moments when something happens."""
+
+    def __init__(self, researchers: Researchers, sync: RegionSync) -> None:
+        self.researchers, self.runners, self.sync = researchers, researchers.runners, sync
+        self.agents = self.runners.agents
+        self._played_until, self._synced = 0, set[tuple[str, str]]()
+
+    def play(self, now: int, *, everyone: bool = False) -> int:
+        """Returns the next such moment."""
+        acted = self.researchers.act(now)
+        self._sync(now, always=everyone)
+        up = [machine for machine in self.runners.machines if self.agents.is_up(machine, now)]
+        # By name, because the machines of one run are needed together.
+        stirred = {
+            machine.name
+            for machine in up
+            if everyone
+            or (acted and machine.on_prem_gpus)
+            or any(self._played_until < time <= now for time in self._moments(machine))
+        }
+        self._hear([machine for machine in up if machine.name in stirred], now)
+        meter.meter_batch(set())
+        self._settle(up, now)
+        self._played_until = now
+        deadlines = Run.objects.exclude(deadline=None).values_list("deadline", flat=True)
+        coming = [time for machine in self.runners.machines for time in self._moments(machine)]
+        coming += [self.researchers.next_at, *(deadline.timestamp() for deadline in deadlines)]
+        return math.ceil(min((time for time in coming if time > now), default=FOREVER))
+
+    def _moments(self, machine: Machine) -> Iterator[float]:
+        end = machine.spans[0][1]
+        yield from (self.agents.up_at(machine), end + TRANSITION_S)
+        if machine.reclaim and not machine.reclaim.warned_by:
+            yield end - 1  # its last word
+        yield from (fault.start for fault in self.agents.faults.get(machine.id, ()))
+        yield from self.runners.moments(machine)
+
+    def _sync(self, now: int, *, always: bool) -> None:
+        states = {(machine.id, state_of(machine, now)) for machine in self.runners.machines}
+        if always or any(state in ("running", "terminated") for _, state in states - self._synced):
+            RegionSync.hasten(self.sync.account_id, _REGION)
+            regions.sync_region(self.sync.pk)
+            self._synced = states
+
+    def _hear(self, machines: Sequence[Machine], now: int) -> None:
+        for machine in machines:
+            self.agents.send(machine, [range(now, now + 1)])
+            self.agents.pass_on(machine, notices.for_agent(machine, self._played_until, now))
+        history.ingest_everything()
+        for machine in machines:
+            self.runners.poll(machine, now)
+
+    def _settle(self, up: Sequence[Machine], now: int) -> None:
+        """Let the scheduler and the agents answer each other until neither has more to say."""
+        before = None
+        while True:
+            while scheduler.run_once():
+                pass
+            if not (unheard := _orders_unanswered()) or unheard == before:
+                break
+            before = unheard
+            for machine in up:
+                if self.agents.host_of(machine).pk in {host for host, _ in unheard}:
+                    self.runners.poll(machine, now)  # for the order
+                    self.runners.poll(machine, now)  # with its answer
+        due = {"due_at__lte": timezone.now()}
+        for pk in Launch.objects.filter(**due).values_list("pk", flat=True):
+            driver.advance(pk)
+        for pk in InstanceAction.objects.filter(**due).values_list("pk", flat=True):
+            control.advance(pk)
+
+
+def _orders_unanswered() -> set[tuple[int, int]]:
+    """Hosts and their jobs."""
+    jobs = Job.objects.filter(ended_at=None).exclude(accepted=True, attempt__want="run")
+    return set(jobs.values_list("host", "pk"))
+
+
+def _fill_in_readings(runners: Runners, until: int) -> None:
+    recent = until - HOUR
+    for machine in runners.machines:
+        if machine.id not in runners.agents.hosts:
+            continue
+        start, end = machine.spans[0][0], min(machine.spans[0][1], until + 1)
+        seconds = (range(start, min(end, recent), 60), range(max(start, recent), end, 5))
+        periods = [
+            part[first : first + 60] for part in seconds for first in range(0, len(part), 60)
+        ]
+        runners.agents.send(machine, periods)
+    history.ingest_everything()
