@@ -67,7 +67,7 @@ def _facts(run: Json) -> Iterator[tuple[str, object]]:
     metrics = (run["metrics"] or {}).items()
     yield "Metrics", ", ".join(f"{name} {_number(value)}" for name, value in metrics)
     yield "Cost", _cost(run)
-    yield "Hourly cost", run["hourly_cost"] and _dollars(run["hourly_cost"])
+    yield "Hourly cost", not run["ended_at"] and run["hourly_cost"] and _dollars(run["hourly_cost"])
     yield "Expected cost", ahead["expected_cost"] and _dollars(ahead["expected_cost"])
     dollar_cap = f", {_dollars(run['max_cost'])}" if run["max_cost"] else ""
     yield "Caps", f"{float(run['max_hours']):g} h{dollar_cap}"
