@@ -12,7 +12,8 @@ from tests.support import sample_data
 
 pytestmark = pytest.mark.usefixtures("clock")
 
-USAGE = {"gpu_type": "A100", "hours": "2", "cost_per_hour": "40", "purpose": "training"}
+USAGE = {"gpu_type": "A100", "hours": "2", "cost_per_hour": "40", "purpose": "training"}from training.models import CodeUpload
+
 OTHER_LISTS = ("api:ledger", "api:attention", "api:interruptions-rates")
 LISTS = [r for r in all_routes() if r.name.endswith("-list") or r.name in OTHER_LISTS]
 
@@ -197,6 +198,8 @@ def test_every_route_describes_itself(sample, api):
     answers = {route.name: api.options(route.url()).status_code for route in routes}
     assert {name for name, status in answers.items() if status != 200} == {
         "api:enroll",
+        "api:job_code",
+        "api:jobs",
         "api:notices",
         "api:reports",
     }
@@ -207,7 +210,7 @@ def test_the_schema_is_valid_and_generates_with_no_warning(api, tmp_path):
     assert "/api/v1/gpus/{uuid}/samples/" in get(api, "schema", format="json")["paths"]
 
 
-def test_a_longer_list_takes_no_more_queries(sample, api):
+def test_a_longer_list_takes_no_more_queries(sample, api, user_with):
     def measure(route):
         with CaptureQueriesContext(connection) as queries:
             rows = api.get(route.url()).json()["results"]
@@ -215,6 +218,8 @@ def test_a_longer_list_takes_no_more_queries(sample, api):
         return len(queries)
 
     api.get("/api/v1/")  # a token's first use is written down
+    CodeUpload.objects.update(uploaded_by=user_with("admin"))  # people list only their own
     few = {route.name: measure(route) for route in LISTS}
     sample_data.build(2), sample_data.build(3)
+    CodeUpload.objects.update(uploaded_by=user_with("admin"))
     assert {route.name: measure(route) for route in LISTS} == few
