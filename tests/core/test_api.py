@@ -9,11 +9,11 @@ from fleet.models import Instance
 from tests.core.helpers import VALID
 from tests.core.routes import all_routes
 from tests.support import sample_data
+from training.models import CodeUpload
 
 pytestmark = pytest.mark.usefixtures("clock")
 
-USAGE = {"gpu_type": "A100", "hours": "2", "cost_per_hour": "40", "purpose": "training"}from training.models import CodeUpload
-
+USAGE = {"gpu_type": "A100", "hours": "2", "cost_per_hour": "40", "purpose": "training"}
 OTHER_LISTS = ("api:ledger", "api:attention", "api:interruptions-rates")
 LISTS = [r for r in all_routes() if r.name.endswith("-list") or r.name in OTHER_LISTS]
 
