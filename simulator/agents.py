@@ -16,7 +16,7 @@ from fleet.models import EnrollmentToken, Host, HostStatus, Instance
 from fleet.telemetry import inbox, protocol
 from gpuledger_agent import __version__
 from simulator import faults, notices
-from simulator.company import Machine
+from simulator.company import RUNS, Machine
 from simulator.readings import RAM_MIB_PER_GPU, SimulatedGpu, host_sample
 from simulator.world import World
 
@@ -89,7 +89,10 @@ class Agents:
         if not machine.on_prem_gpus:
             document = json.dumps({"instanceId": machine.id, "region": machine.region})
             claim, terms = protocol.CloudClaim("aws", document), ("", "", "")
-        request = protocol.Enrollment(machine.id * 2, machine.name, claim)
+        name = machine.name
+        if claim and machine.workload == RUNS:  # they share a name, but each has a hostname
+            name = f"ip-{machine.address.replace('.', '-')}"
+        request = protocol.Enrollment(machine.id * 2, name, claim)
         if machine.enrolment_token:
             if not (token := EnrollmentToken.find(machine.enrolment_token)):
                 raise PermissionDenied

@@ -2,6 +2,7 @@
 
 import math
 import random
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -21,6 +22,7 @@ RUNS = "runs"
 """The workload of a machine whose agent allows runs. Its GPUs do only what its jobs do."""
 # Its warning comes two minutes earlier, at about the time that the demo opens.
 _FIRST_INTERRUPTION_S = 150
+_GPUS_OF_RUNS = 17
 
 Span = tuple[int, int]
 
@@ -77,6 +79,11 @@ class Machine:
             return self.instance_type
         return catalogue.instance_types()[self.instance_type].gpu_model
 
+    @property
+    def address(self) -> str:
+        number = zlib.crc32(self.id.encode())
+        return f"10.0.{number % 256}.{number // 256 % 250 + 4}"
+
     def runs_at(self, time: float) -> bool:
         return any(start <= time < end for start, end in self.spans)
 
@@ -89,7 +96,7 @@ def _on_prem(machine: Machine, gpus: int, rate: str) -> Machine:
     return replace(machine, market="on_prem", on_prem_gpus=gpus, gpu_hourly_rate=rate)
 
 
-# About 100 GPUs run at a time. A smaller company takes the first few; a larger one repeats.
+# With the runs' own, 100 GPUs. A smaller company takes the first few; a larger one repeats.
 _PATTERN = [
     Machine("llm-pretrain-a", "p5.48xlarge", "Research", "pretraining", "training", disk_gib=4000),
     _production(Machine("chat-serve-a", "g5.12xlarge", "Product", "inference", "serving")),
@@ -98,13 +105,11 @@ _PATTERN = [
     Machine("tune", "p4d.24xlarge", "Research", "fine-tuning", "batches", "days", "spot"),
     Machine("notebook-1", "g5.2xlarge", "Vision", "experiments", "notebook", "office"),
     Machine("old-benchmark", "p3.8xlarge", "Platform", "experiments", "", "stopped", disk_gib=3000),
-    Machine("llm-pretrain-b", "p5.48xlarge", "Research", "pretraining", "training", "recent"),
     _production(
         Machine("chat-serve-b", "g5.12xlarge", "Product", "inference", "serving"), "eu-west-1"
     ),
     Machine("asr-train", "p4de.24xlarge", "Speech", "training", "batches", disk_gib=2000),
     _on_prem(Machine("rack-1-node-2", "A100", "Speech", "training", "faulty"), 8, "1.10"),
-    Machine("detector", "g6e.12xlarge", "Vision", "training", "training", "days", "spot"),
     Machine("untagged-box", "g5.12xlarge", "", "", "", "recent"),
     _production(
         Machine("embeddings", "g6.48xlarge", "Product", "inference", "serving"), "us-west-2"
@@ -120,8 +125,6 @@ _PATTERN = [
     Machine("sweep", "g5.48xlarge", "Speech", "experiments", "batches", "contested", "spot"),
     Machine("forgotten-finetune", "g6e.12xlarge", "Research", "fine-tuning", "abandoned", "recent"),
     Machine(ORPHAN, "g6e.xlarge", "Research", "experiments", "", "recent"),
-    _production(Machine("ocr-serve", "g4dn.12xlarge", "Vision", "inference", "serving")),
-    _production(Machine("tts-serve", "g6.12xlarge", "Speech", "inference", "serving"), "us-west-2"),
     Machine("notebook-2", "g6e.xlarge", "Research", "experiments", "notebook"),
     _production(Machine("thumbnailer", "g6f.2xlarge", "Product", "inference", "serving")),
 ]
@@ -130,7 +133,7 @@ _PATTERN = [
 def build(gpus: int, now: datetime, seed: int = SEED) -> list[Machine]:
     rng, machines, total = random.Random(seed), list[Machine](), 0
     for number, pattern in enumerate(cycle(_PATTERN)):
-        if total >= gpus:
+        if total >= max(1, gpus - _GPUS_OF_RUNS):
             break
         if copy := number // len(_PATTERN):
             # One contested machine is enough, or a large company would always show a countdown.

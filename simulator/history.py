@@ -5,6 +5,7 @@ Older readings are written as rollups, because 60 days of samples would take hou
 
 from collections.abc import Iterator
 from datetime import datetime
+from functools import cache
 
 from billing.metering import meter
 from core.periods import DAY, HOUR, from_seconds, to_seconds
@@ -29,12 +30,17 @@ def replay_cloud(agents: Agents, now: datetime) -> None:
         changes = {time for m in here for start, end in m.spans for time in (start, end + 60)}
         # A sighting every half hour at most, which keeps a large company quick to build.
         times = {-(-time // 1800) * 1800 for time in changes}
+        priced = set[tuple[str, str]]()
         for time in [*sorted(t for t in times if t < to_seconds(now)), to_seconds(now)]:
             cloud = SimulatedCloud(sync.account, sync.region, from_seconds(time))
             seen = cloud.instances()
             listing = recording.Listing(from_seconds(time), seen, catalogue.instance_types())
             listing.volumes = cloud.volumes({i.id for i in seen if i.state != "terminated"})
-            prices.refresh(sync, cloud, listing)
+            # A refresh fetches all since the one before, so a product's first and last will do.
+            products = {(i.instance_type, i.market) for i in seen}
+            if time == to_seconds(now) or not products <= priced:
+                prices.refresh(sync, cloud, listing)
+                priced |= products
             recording.record(sync, listing)
             sync.first_synced_at, sync.synced_at = sync.first_synced_at or listing.at, listing.at
             alive = {i.id for i in seen if i.state != "terminated"}
@@ -99,10 +105,10 @@ def _write_rollups(
     ids = dict(Gpu.objects.filter(host=host).values_list("uuid", "id"))
     by_id = {ids[gpu.uuid]: gpu for gpu in gpus}
     HourRollup.objects.filter(host=host).delete()
-    hours = []
+    hours, pack_seconds = [], cache(packing.pack_seconds)  # nearly every hour is whole
     for start, first, last in _periods(machine, HOUR, 0, until):
         row = HourRollup(host=host, start=start)
-        row.seen = packing.pack_seconds((1 << last - first) - 1 << first - start)
+        row.seen = pack_seconds((1 << last - first) - 1 << first - start)
         if machine.workload != "mig":
             third = (last - first) // 3
             row.activity = {

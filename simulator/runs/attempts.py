@@ -32,6 +32,10 @@ class Training:
         self._told_step: int | None = None
         self._told_end = False
 
+    @property
+    def resumed(self) -> float:
+        return self.started + _LOADING_S
+
     def join(self, now: float) -> None:
         """As with torchrun, nothing starts until every node is there."""
         self._joined += 1
@@ -63,17 +67,17 @@ class Training:
             memory += (0.985 - memory) * self._step_at(time) / script.out_of_memory_at
         if time >= self.halted and script.hangs_at:
             return HUNG, memory
-        if not self._time_of(self.first_step) <= time < self.halted:
+        if not self.resumed <= time < self.halted:
             return 0.03, memory
         return 0.89 + 0.06 * noise(seed, int(time)), memory
 
     def advance(self, now: float) -> None:
         """Write whatever it would have by now."""
-        if self._told_end or min(now, self.ended) < self._time_of(self.first_step):
+        if self._told_end or min(now, self.ended) < self.resumed:
             return
         if self._told_step is None:
             self._told_step = self.first_step
-            self._tell("resumed", self._time_of(self.first_step), self.first_step)
+            self._tell("resumed", self.resumed, self.first_step)
             if self.first_step:
                 self._print(f"Resumed from the checkpoint of step {self.first_step}")
         self._steps(self._told_step, reached := self._step_at(now))
@@ -112,10 +116,10 @@ class Training:
         self._tell("checkpoint", time, step, f"{folder}/{series}/{number:06}-step-{step}.pt")
 
     def _time_of(self, step: int) -> float:
-        return self.started + _LOADING_S + (step - self.first_step) * self.script.step_s
+        return self.resumed + (step - self.first_step) * self.script.step_s
 
     def _step_at(self, time: float) -> int:
-        worked = max(0, min(time, self.halted) - self._time_of(self.first_step))
+        worked = max(0, min(time, self.halted) - self.resumed)
         return self.first_step + int(worked / self.script.step_s + 1e-3)
 
     def _print(self, line: str) -> None:

@@ -4,7 +4,7 @@ So their timelines, launches and costs are what the product itself makes of them
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime, tzinfo
@@ -12,18 +12,17 @@ from typing import Any
 
 from django.utils import timezone
 
-from billing.metering import meter
 from core import people, teams
 from core.access import Role
 from core.models import User
-from core.periods import HOUR, from_seconds, to_seconds
-from fleet import accounts, control
+from core.periods import DAY, HOUR, from_seconds, to_seconds
+from fleet import accounts, control, quotes
 from fleet.launching import driver, requests
 from fleet.models import CloudAccount, InstanceAction, Launch, LaunchProfile, RegionSync
 from fleet.sync import regions
 from simulator import history, notices
 from simulator.agents import Agents
-from simulator.company import CHECKPOINTS, FOREVER, RUNS, Machine
+from simulator.company import CHECKPOINTS, FOREVER, HISTORY_DAYS, RUNS, Machine
 from simulator.runs.researchers import PROFILE, Researchers
 from simulator.runs.runners import Runners
 from simulator.runs.stories import STORIES, TEAMS, Story
@@ -32,21 +31,39 @@ from training.models import Job, Run
 from training.scheduling import scheduler
 
 _ACCOUNT, _REGION = "training", "us-east-1"
-_SHARED_HOST = Machine("shared-node", "A100", "", "", RUNS, market="on_prem", on_prem_gpus=8)
+_SAMPLES_A_REPORT = 120
+_SHARED_HOST = Machine(
+    "shared-node",
+    "A100",
+    "",
+    "",
+    RUNS,
+    market="on_prem",
+    on_prem_gpus=8,
+    gpu_hourly_rate="1.10",
+    id="i-05a4ed0de00000001",
+)
 
 
 def replay(agents: Agents, admin: User, stories: Sequence[Story] = STORIES) -> Researchers:
     opening = to_seconds(timezone.now())
     researchers = Researchers(Runners(agents), stories, opening)
     now = opening + min(story.at for story in stories) - 60
+    with _clock_at(opening - HISTORY_DAYS * DAY):
+        sync = _prepare(admin)
     with _clock_at(now):
-        stage = _Stage(researchers, _prepare(agents, admin, now))
+        types = {name for story in stories for name in story.fields.get("instance_types", ())}
+        quotes.want(sync.account, [_REGION], types)
+        quotes.fetch_wanted(account=sync.account)
+    agents.world.put(replace(_SHARED_HOST, spans=((now, FOREVER),)))
+    stage, played = _Stage(researchers, sync), {opening}
     while now < opening:
+        played.add(now)
         with _clock_at(now):
             now = stage.play(now)
     with _clock_at(opening):
         stage.play(opening, everyone=True)
-    _fill_in_readings(researchers.runners, opening)
+    _fill_in_readings(researchers.runners, opening, played)
     history.meter_everything()
     return researchers
 
@@ -68,7 +85,7 @@ def _clock_at(second: int) -> Iterator[None]:
         vars(timezone)["datetime"] = datetime
 
 
-def _prepare(agents: Agents, admin: User, now: int) -> RegionSync:
+def _prepare(admin: User) -> RegionSync:
     """The runs have an account of their own, so that its many syncs are small."""
     researching = {name: team for name in TEAMS if (team := teams.team_named(TEAMS[name]))}
     for name, team in researching.items():
@@ -81,9 +98,8 @@ def _prepare(agents: Agents, admin: User, now: int) -> RegionSync:
     profile = LaunchProfile(name=PROFILE, account=account, region=_REGION)
     profile.instance_profile, profile.checkpoint_place = "gpu-worker", CHECKPOINTS
     requests.save_profile(profile, teams=researching.values(), actor=admin)
-    placed = {"id": "i-05a4ed0de00000001", "gpu_hourly_rate": "1.10", "spans": ((now, FOREVER),)}
-    agents.world.put(replace(_SHARED_HOST, **placed))
-    return account.syncs.get()
+    regions.sync_region((sync := account.syncs.get()).pk)
+    return sync
 
 
 class _Stage:
@@ -108,12 +124,14 @@ class _Stage:
             or any(self._played_until < time <= now for time in self._moments(machine))
         }
         self._hear([machine for machine in up if machine.name in stirred], now)
-        meter.meter_batch(set())
         self._settle(up, now)
         self._played_until = now
-        deadlines = Run.objects.exclude(deadline=None).values_list("deadline", flat=True)
+        deadlines = Run.objects.values_list("deadline", flat=True)
         coming = [time for machine in self.runners.machines for time in self._moments(machine)]
-        coming += [self.researchers.next_at, *(deadline.timestamp() for deadline in deadlines)]
+        coming += [
+            self.researchers.next_at,
+            *(deadline.timestamp() for deadline in deadlines if deadline),
+        ]
         return math.ceil(min((time for time in coming if time > now), default=FOREVER))
 
     def _moments(self, machine: Machine) -> Iterator[float]:
@@ -152,6 +170,7 @@ class _Stage:
                 if self.agents.host_of(machine).pk in {host for host, _ in unheard}:
                     self.runners.poll(machine, now)  # for the order
                     self.runners.poll(machine, now)  # with its answer
+            history.meter_everything()  # a dollar cap goes by the ledger
         due = {"due_at__lte": timezone.now()}
         for pk in Launch.objects.filter(**due).values_list("pk", flat=True):
             driver.advance(pk)
@@ -165,15 +184,16 @@ def _orders_unanswered() -> set[tuple[int, int]]:
     return set(jobs.values_list("host", "pk"))
 
 
-def _fill_in_readings(runners: Runners, until: int) -> None:
-    recent = until - HOUR
+def _fill_in_readings(runners: Runners, until: int, played: Collection[int]) -> None:
+    agents, recent = runners.agents, until - HOUR
     for machine in runners.machines:
-        if machine.id not in runners.agents.hosts:
-            continue
-        start, end = machine.spans[0][0], min(machine.spans[0][1], until + 1)
-        seconds = (range(start, min(end, recent), 60), range(max(start, recent), end, 5))
-        periods = [
-            part[first : first + 60] for part in seconds for first in range(0, len(part), 60)
-        ]
-        runners.agents.send(machine, periods)
+        start, end, periods = agents.up_at(machine), min(machine.spans[0][1], until), []
+        for part in (range(start, min(end, recent), 60), range(max(start, recent), end, 5)):
+            while part:
+                # A report that began at the same second as an earlier one would pass for a resend.
+                length = 1 if part[0] in played else _SAMPLES_A_REPORT
+                periods.append(part[:length])
+                part = part[length:]
+        if periods:
+            agents.send(machine, periods)
     history.ingest_everything()

@@ -1,7 +1,6 @@
 """Simulated agents with --allow-runs. They speak the job protocol, and execute nothing."""
 
 import math
-import zlib
 from collections.abc import Iterator
 
 from django.conf import settings
@@ -90,8 +89,7 @@ class Runners:
         if not (host := enrolled and Host.objects.filter(pk=enrolled.pk).first()):
             return
         held = self._jobs.setdefault(machine.id, {})
-        address = f"10.0.{zlib.crc32(machine.id.encode()) % 256}.{host.pk % 250 + 4}"
-        poll = Poll(now * 1000, address, [job.status(now) for job in held.values()])
+        poll = Poll(now * 1000, machine.address, [job.status(now) for job in held.values()])
         orders = {order.id: order for order in jobs.answer(host, poll).jobs}
         for key in held.keys() - orders:
             held.pop(key).training.stop(now, "stopped", save=False)
@@ -105,7 +103,9 @@ class Runners:
         """When its jobs have something to tell besides their steps."""
         for job in self._jobs.get(machine.id, {}).values():
             training = job.training
-            yield from (job.notice, training.started + 5, training.ended)
+            yield from (job.notice, training.ended)
+            if training.first_step:
+                yield training.resumed
             if training.script.hangs_at:
                 yield training.halted + settings.GPULEDGER_STALLED_AFTER.total_seconds() + 5
 

@@ -95,7 +95,6 @@ STORIES = [
         ),
         at=-5 * HOUR,
         every=DAY,
-        secrets={"WANDB_API_KEY": "not-a-real-key"},
     ),
     # It hangs, with its GPUs at 100%.
     Story(

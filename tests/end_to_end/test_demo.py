@@ -1,6 +1,7 @@
 import re
 import select
 import socket
+from decimal import Decimal
 from urllib.parse import urlsplit
 
 import pytest
@@ -8,6 +9,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import Visitor, dollars, wait_until_live, without_reload
 from tests.support.server import PATIENCE, Server, eventually
+from training.models import RunState
 
 PHONE = {"width": 390, "height": 844}
 REAL_DATA = {"gpuledger.sqlite3": "the real database", "secret_key": "the real key"}
@@ -47,8 +49,16 @@ def session(demo, browser, link):
         return visitor.session()
 
 
+@pytest.fixture(scope="module")
+def opening_runs(demo, browser, session):
+    """By name, as they stood before any test took its time."""
+    with Visitor(browser, demo.url, storage_state=session) as visitor:
+        runs = visitor.open("/healthz").request.get("/api/v1/runs/").json()["results"]
+        return {run["name"]: run for run in runs}
+
+
 @pytest.fixture
-def visitor(demo, browser, session):
+def visitor(demo, browser, session, opening_runs):
     with Visitor(browser, demo.url, storage_state=session, viewport=PHONE) as visitor:
         yield visitor
 
@@ -93,6 +103,46 @@ def test_it_has_a_past_of_operating_the_fleet(visitor, path, phrases):
     page = visitor.open(path)
     for phrase in phrases:
         expect(page.locator("main")).to_contain_text(phrase)
+
+
+def test_it_opens_with_a_run_in_every_state(opening_runs):
+    assert {run["state"] for run in opening_runs.values()} == set(RunState.values)
+    assert "3 free, 5 in use" in opening_runs["moe-ablation"]["reason"]
+
+
+def test_its_past_runs_cost_what_their_machines_did(visitor, opening_runs):
+    api, capped = visitor.open("/healthz").request, opening_runs["dpo-sweep"]
+    spot = api.get(f"/api/v1/runs/{opening_runs['whisper-finetune']['id']}/").json()
+    outcomes = [attempt["outcome"] for attempt in spot["attempts"]]
+    assert outcomes == ["preempted", "preempted", "succeeded"]
+    machines = api.get("/api/v1/instances/?q=whisper").json()["results"]
+    assert [machine["state"] for machine in machines] == ["terminated"] * 3
+    assert Decimal(spot["cost"]) == sum(Decimal(machine["cost_to_date"]) for machine in machines)
+    assert Decimal(spot["spot_saving"]["saved"]) > 0
+    assert spot["spot_saving"]["redone_steps"] > 0
+    assert 0 <= Decimal(capped["cost"]) - Decimal(capped["max_cost"]) < Decimal("0.05")
+
+
+def test_one_run_is_stalled_at_full_use_and_one_ran_out_of_memory(visitor, opening_runs):
+    pages = visitor.open("/healthz").request
+
+    def shown(name):
+        return pages.get(f"/runs/{opening_runs[name]['id']}/").text()
+
+    assert re.search(r'(?s)>Stalled<.*class="reading">100%', shown("segmenter-ddp"))
+    assert re.search(r"(?s)It ran out of memory.*OutOfMemoryError", shown("vit-huge-probe"))
+
+
+def test_a_run_on_two_nodes_moves_live(visitor, opening_runs):
+    page = visitor.open(f"/runs/{opening_runs['llm-1b-pretrain']['id']}/")
+    expect(page.locator(".tile.busy")).to_have_count(8)
+    parts = [
+        page.locator(part)
+        for part in ("#run-step", "#run-cost", "#card-metric-0 header", "#log", ".nodes")
+    ]
+    with without_reload(page):
+        for part, before in [(part, part.inner_text()) for part in parts]:
+            eventually(lambda part=part, before=before: part.inner_text() != before)
 
 
 def test_every_page_says_simulated_and_fits_a_phone(visitor):

@@ -1,3 +1,4 @@
+import gc
 import secrets
 import shutil
 from argparse import ArgumentParser
@@ -39,7 +40,9 @@ class Command(BaseCommand):
         machines = company.build(gpus, now)
         cloud.simulate(world := World(machines))
         agents = Agents(world, faults.plan(machines, now))
+        gc.set_threshold(100_000, *(usual := gc.get_threshold())[1:])  # seeding makes many objects
         admin, researchers = seed.seed(agents, password)
+        gc.set_threshold(*usual)
         link = reverse("demo", args=[default_token_generator.make_token(admin)])
         self.stdout.write(
             "The demo is ready. Log in with this one-time link:\n"
