@@ -34,7 +34,7 @@ def clone(run: Run, *, actor: User) -> None:
 class RunAdmin(AddOnlyAdmin):
     fields = (*Run.ASKED_FIELDS, "secrets")
     raw_id_fields = ["upload", "resume_from"]
-    list_display = ["label", "state", "owner", "team", "gpus", "nodes", "step", "submitted_at"]
+    list_display = ["label", "state", "owner", "team", "step", "submitted_at"]
     list_filter = ["state", "priority", "market", "team"]
     search_fields = ["label", "owner", "purpose"]
     actions = [

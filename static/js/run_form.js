@@ -7,13 +7,16 @@
   const mostBytes = Number(form.dataset.mostBytes);
   let typing, latestPreview = 0, latestUpload = 0, uploading = true, sending = false;
 
-  async function preview() {
+  async function preview({ again = true } = {}) {
     const mine = ++latestPreview;
     const typed = new FormData(form);
     for (const name of ["secrets", "archive"]) typed.delete(name);
     const response = await post(form.dataset.previewUrl, typed).catch(() => null);
     const html = response?.ok && !response.redirected ? await response.text() : '<p class="quiet">The preview could not be loaded.</p>';
-    if (mine === latestPreview) byId("preview").innerHTML = html;
+    if (mine !== latestPreview) return;
+    byId("preview").innerHTML = html;
+    // Asking has the server fetch any price that it lacked.
+    if (again && byId("preview").querySelector(".warning")) setTimeout(() => mine === latestPreview && preview({ again: false }), 3000);
   }
 
   async function store(input) {

@@ -5,15 +5,18 @@ import json
 import re
 import time
 from datetime import timedelta
+from decimal import Decimal
 
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from core.models import Team
+from core.pages.tags import usd
 from fleet.models import Instance
 from tests.core.forms import submit
 from training.models import Attempt, ProgressPoint, Run
+from training.scheduling import scheduler
 
 
 def words(page, element_id="main"):
@@ -225,10 +228,13 @@ def test_a_spot_run_counts_down_to_its_interruption_and_ends_with_what_it_saved(
     assert re.search(r'data-seconds-left="1[12]\d', show(run).text)
 
     first.job.exit("interrupted")
+    runs.work()
+    assert words(show(run), "run-reason").startswith(f"AWS reclaimed {first.name}. Launching")
     second = boot()
     runs.work(120)
     second.job.exit()
     second.poll()
+    scheduler.run_once()
     assert "still billing" in words(show(run), "run-billing")
 
     for provider_id in (first.name, second.name):
@@ -236,13 +242,27 @@ def test_a_spot_run_counts_down_to_its_interruption_and_ends_with_what_it_saved(
     runs.world.sync()
     page, saving = show(run), runs.get(run)["spot_saving"]
     assert 'id="run-billing"' not in page.text
-    assert f"${abs(float(saving['saved'])):.2f}" in words(page, "run-saving")
+    assert f"saved {usd(Decimal(saving['saved']))}" in words(page, "run-saving")
     assert words(pages.get("/runs/"), f"run-{run.pk}").endswith("1")
 
     instance = second.agent.instance
     for url in (instance.get_absolute_url(), instance.attempt.launch.get_absolute_url()):
         assert f"label=bert+%23{run.pk}" in pages.get(url).text
     assert "s3://models/runs" in pages.get("/launch/profiles/").text
+
+
+def test_an_ended_attempts_readings_cover_all_of_it_and_a_live_ones_its_last_minutes(
+    runs, box, run, show
+):
+    def minutes_charted(query=""):
+        start, end = charts(show(run, query))["Utilization"]["x_range"]
+        return round((end - start) / 60_000)
+
+    runs.work(1200, step=100)
+    assert (minutes_charted(), minutes_charted("range=All")) == (15, 20)
+    box.job.exit()
+    runs.work()
+    assert (minutes_charted(), minutes_charted("range=15m")) == (20, 15)
 
 
 def test_a_label_leads_to_its_run_or_else_to_its_ledger_rows(runs, box, run, pages):

@@ -47,6 +47,11 @@ def of_run(run: Run, names: list[str]) -> list[Metric]:
     return found
 
 
+def legend(metrics: list[Metric]) -> dict[str, str]:
+    """Each attempt's colour, which is the same in every chart."""
+    return {series.name: series.colour for metric in metrics for series in metric.chart.series}
+
+
 def _chart(chart_id: str, title: str, lines: ByAttempt, *, from_zero: bool = False) -> Chart:
     series, marks = [], []
     for number, points in sorted(lines.items()):
@@ -61,7 +66,9 @@ def _chart(chart_id: str, title: str, lines: ByAttempt, *, from_zero: bool = Fal
             if value is None and (not i or points[i - 1][1] is not None)
         ]
     marks = marks[:_MOST_MARKS]
-    return Chart(chart_id, title, "", series, by_step=True, from_zero=from_zero, marks=marks)
+    return Chart(
+        chart_id, title, "", series, legend=False, by_step=True, from_zero=from_zero, marks=marks
+    )
 
 
 def _thinned(points: Points, most: int) -> Points:

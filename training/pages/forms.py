@@ -41,8 +41,7 @@ class RunFields(forms.ModelForm[Run]):
     )
     secrets = variables.SecretsField(
         placeholder="HF_TOKEN=…",
-        help_text="Like the environment, but stored encrypted and masked in the log. No page ever "
-        "shows a value, so a form that comes back with an error needs them again.",
+        help_text="Like the environment, but stored encrypted, and masked in pages and the log.",
     )
 
     class Meta:
@@ -95,6 +94,7 @@ class RunForm(Form, RunFields):
         profile: Any = self.fields["profile"]
         team: Any = self.fields["team"]
         profile.queryset, profile.empty_label = LaunchProfile.objects.granted_to(user), "Automatic"
+        profile.help_text = "Automatic takes the first that is granted to the team."
         if not access.allows(user, Can.ADMINISTER):
             team.queryset = user.teams.all()
         if team.queryset.count() == 1:

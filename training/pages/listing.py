@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from django.core.exceptions import ValidationError
-from django.db.models import Count, Q, QuerySet
+from django.db.models import Count, F, Q, QuerySet
 from django.http import HttpResponse
 from django.shortcuts import redirect, render
 
@@ -50,11 +50,12 @@ def most_pressing() -> QuerySet[Run]:
     """Those that have not ended: the troubled, then those at work, then those that wait."""
     troubled = _STALLED | Q(state__in=[RunState.PREEMPTED, RunState.RECOVERING])
     active = Run.objects.select_related("team").exclude(_ENDED)
-    return active.alias(troubled=troubled, waits=_WAITING).order_by("-troubled", "waits", "-id")
+    ranked = active.alias(troubled=troubled, works=Q(state=RunState.RUNNING), waits=_WAITING)
+    return ranked.order_by("-troubled", "-works", "waits", "-id")
 
 
 def _chosen(request: Request) -> QuerySet[Run]:
-    found = Run.objects.select_related("team").alias(over=_ENDED).order_by("over", "-id")
+    found = Run.objects.select_related("team").order_by(F("ended_at").desc(nulls_first=True), "-id")
     asked = request.GET
     if state := asked.get("state"):
         if state not in _STATES:

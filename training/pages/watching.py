@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from decimal import Decimal
 from typing import Any
 
 from django import forms
@@ -24,6 +25,7 @@ from training.scheduling import machines
 
 _CHARTS_AT_FIRST = 5
 _ENTRIES_SHOWN = 200
+_NEAR_CAP = Decimal("0.8")
 _SHORTEST_CHART = timedelta(seconds=30)
 
 
@@ -38,6 +40,8 @@ def run_page(request: Request, pk: int) -> HttpResponse:
     context = {
         "run": run,
         "cost": cost,
+        "near_cap": bool(run.max_cost and (cost.dollars or 0) >= _NEAR_CAP * run.max_cost),
+        "last_attempt": newest,
         "outlook": outlook,
         "saving": costs.saving(run),
         "lanes": history.lanes(run, attempts, now),
@@ -57,8 +61,10 @@ def run_page(request: Request, pk: int) -> HttpResponse:
 def _inside(request: Request, run: Run) -> dict[str, Any]:
     names = charts.metric_names(run)
     charted = names if request.GET.get("metrics") == "all" else names[:_CHARTS_AT_FIRST]
+    metrics = charts.of_run(run, charted)
     return {
-        "metrics": charts.of_run(run, charted),
+        "metrics": metrics,
+        "charted_attempts": charts.legend(metrics),
         "metric_count": len(names),
         "has_more_metrics": len(charted) < len(names),
         "not_finite": [name for name in names if run.metrics[name] is None],
@@ -106,12 +112,18 @@ def _gpus(request: Request, attempt: Attempt, now: datetime) -> dict[str, Any]:
     if not held:
         return {}
     gpus = list(Gpu.objects.filter(pk__in=held).with_state(now).select_related("host"))
-    context, end = gpu_charts.chosen_range(request), attempt.ended_at or now
-    span = min(gpu_charts.RANGES[context["range"]], max(end - attempt.placed_at, _SHORTEST_CHART))
+    end = attempt.ended_at or now
+    whole = max(end - attempt.placed_at, _SHORTEST_CHART)
+    ranges = {name: span for name, span in gpu_charts.RANGES.items() if span < whole}
+    ranges["All"] = whole
+    if (chosen := request.GET.get("range", "")) not in ranges:
+        chosen = "All" if attempt.ended_at else next(iter(ranges))
     hosts = [] if attempt.ended_at else [job.host for job in attempt.jobs.all()]
-    return context | {
+    return {
+        "ranges": ranges,
+        "range": chosen,
         "gpu_attempt": attempt,
-        "charts": gpu_charts.of_gpus(gpus, span, end),
+        "charts": gpu_charts.of_gpus(gpus, ranges[chosen], end),
         "nodes": [
             {"host": host, "tiles": [tiles.tile(gpu) for gpu in gpus if gpu.host_id == host.pk]}
             for host in hosts

@@ -48,7 +48,7 @@ def judge(nodes: Sequence[Node], *, stopping: bool) -> tuple[Outcome, str]:
         return Outcome.STOPPED, ""
     for fault in MACHINE_FAULTS:
         if node := next((node for node in nodes if node.trouble == fault), None):
-            return fault, node.fault_detail or _told_by_agent(node)
+            return fault, _what_happened(node)
     for node in nodes:
         if node.exit == "out_of_memory":
             advice = "Try a smaller batch, activation checkpointing or a larger machine."
@@ -59,10 +59,10 @@ def judge(nodes: Sequence[Node], *, stopping: bool) -> tuple[Outcome, str]:
     return Outcome.FAILED, f"Its command {_how_it_ended(node.exit_code)} on {node.host}."
 
 
-def _told_by_agent(node: Node) -> str:
-    if node.exit == "interrupted":
-        return f"AWS is reclaiming {node.host}."
-    return f"{node.host} shut down, or lost its job."
+def _what_happened(node: Node) -> str:
+    if node.trouble == Outcome.PREEMPTED:
+        return f"AWS reclaimed {node.host}."
+    return node.fault_detail or f"{node.host} shut down, or lost its job."
 
 
 def _how_it_ended(code: int | None) -> str:
