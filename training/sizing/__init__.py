@@ -1,0 +1,1 @@
+"""How much memory a workload needs and how fast it runs. No database, no clock."""
