@@ -73,7 +73,7 @@
       hoverlabel: { bgcolor: colour("surface"), bordercolor: colour("line"), font: { color: colour("text") } },
       showlegend: chart.legend && chart.series.length > 1,
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", itemwidth: 30 },
-      xaxis: { ...axis, showgrid: false, nticks: 7, tickangle: 0, ...(chart.by_step ? byStep : byTime) },
+      xaxis: { ...axis, showgrid: false, nticks: innerWidth < 500 ? 4 : 7, tickangle: 0, ...(chart.by_step ? byStep : byTime) },
       yaxis: {
         ...axis,
         fixedrange: true,
