@@ -22,7 +22,7 @@ from fleet.api import (
     quotes,
 )
 from training.api import agents as job_agents
-from training.api import runs, uploads
+from training.api import recommendations, runs, uploads
 
 
 class Root(routers.APIRootView):
@@ -82,6 +82,8 @@ urlpatterns = [
     path("attention/", notifications.Attention.as_view(), name="attention"),
     path("fleet/health/", health.FleetHealth.as_view(), name="health"),
     path("quotes/", quotes.Quotes.as_view(), name="quotes"),
+    path("estimates/", recommendations.Estimates.as_view(), name="estimates"),
+    path("recommendations/", recommendations.Recommendations.as_view(), name="recommendations"),
     path("schema/", SpectacularAPIView.as_view(), name="schema"),
     path("agent/enroll/", agents.Enroll.as_view(), name="enroll"),
     path("agent/reports/", agents.Reports.as_view(), name="reports"),

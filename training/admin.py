@@ -12,6 +12,7 @@ from training.models import (
     CodeUpload,
     Job,
     LogChunk,
+    Prediction,
     ProgressPoint,
     Run,
     Runner,
@@ -68,6 +69,16 @@ class JobAdmin(ReadOnlyAdmin):
 
     def get_list_select_related(self, request: Any) -> Any:
         return ["attempt__run", "host"]
+
+
+@admin.register(Prediction)
+class PredictionAdmin(ReadOnlyAdmin):
+    list_display = ["attempt", "gpu", "predicted_gib", "measured_gib", "ran_out", "counts"]
+    list_filter = ["gpu", "ran_out"]
+    search_fields = ["attempt__run__label", "kind"]
+
+    def get_list_select_related(self, request: Any) -> Any:
+        return ["attempt__run"]
 
 
 @admin.register(ProgressPoint)

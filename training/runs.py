@@ -17,6 +17,7 @@ from fleet.launching import requests
 from fleet.models import Launch
 from training import lifecycle, secrets
 from training.models import Run, RunMarket, RunState
+from training.recommending import asking
 from training.scheduling import choosing, machines, placing, watching
 
 
@@ -50,6 +51,7 @@ def check(run: Run, secret_values: Mapping[str, str], *, actor: User) -> None:
     secrets.check(run, secret_values)
     _check_code(run, actor)
     _check_machines(run, actor)
+    _check_workload(run)
     if run.resume_from:
         _check_resuming(run, actor)
 
@@ -83,6 +85,17 @@ def _check_machines(run: Run, actor: User) -> None:
         else:
             continue
         raise ValidationError({"instance_types": f"{name} {problem}."})
+
+
+def _check_workload(run: Run) -> None:
+    if run.workload is None:
+        return
+    try:
+        run.workload = asking.as_body(asking.read(run.workload).work)
+    except ValidationError as refusal:
+        found = refusal.message_dict if hasattr(refusal, "error_dict") else {}
+        named = [f"{name}: {' '.join(problems)}" for name, problems in found.items()]
+        raise ValidationError({"workload": named or refusal.messages}) from None
 
 
 def _check_resuming(run: Run, actor: User) -> None:
@@ -172,6 +185,8 @@ def cloned(source: Run, changes: Mapping[str, Any], *, actor: User) -> dict[str,
     fields = {name: getattr(source, name) for name in Run.ASKED_FIELDS if name != "request_id"}
     if changes.get("upload") or changes.get("git_url"):
         fields |= {"upload": None, "git_url": "", "git_ref": ""}
+    if changes.get("command", source.command) != source.command:
+        fields["workload"] = None  # it may no longer be true
     if changes.get("market", RunMarket.SPOT) != RunMarket.SPOT:
         fields["on_demand_fallback"] = False
     return fields | dict(changes)

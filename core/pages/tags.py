@@ -101,6 +101,8 @@ def duration(seconds: float) -> str:
         return f"{seconds} s"
     if seconds < 3600:
         return f"{seconds // 60} min"
+    if seconds >= 1000 * 3600:
+        return f"{seconds / 86400:,.0f}\u00a0days"
     return f"{seconds / 3600:,.1f} h".replace(".0 ", " ")
 
 

@@ -30,6 +30,17 @@ class PriceBook:
         self._discounts = list(Discount.objects.order_by("id"))
         self._prices = cache(self._load_prices)
 
+    @classmethod
+    def of_moment(cls, now: datetime, in_force: Iterable[Price]) -> "PriceBook":
+        """Knows only these list prices, so that hundreds of quotes need no further query."""
+        book = cls(now)
+        known = {
+            (row.kind, row.account_id, row.region, row.sku, row.platform, row.zone): [row]
+            for row in in_force
+        }
+        book._prices = cache(lambda *product: _listed(known.get(product, [])))
+        return book
+
     def compute(self, instance: Instance, instance_type: str) -> ComputeTariff:
         of_type = [
             rate
@@ -51,7 +62,7 @@ class PriceBook:
             entered,
             on_demand=self._prices(PriceKind.ON_DEMAND, *product, ""),
             spot=self._prices(PriceKind.SPOT, *product, instance.zone),
-            fallback=_from_catalogue(instance_type, instance.region, instance.platform),
+            fallback=from_catalogue(instance_type, instance.region, instance.platform),
             discount=self._discount(instance),
         )
 
@@ -78,13 +89,17 @@ class PriceBook:
             account=account_id, region=region, sku=sku, kind=kind, platform=platform, zone=zone
         )
         in_force = prices.filter(since__lte=self._earliest).aggregate(at=Max("since"))["at"]
-        return Timeline(
-            (to_seconds(row.since), _quote(to_micros(row.amount), PriceSource.LIVE, row.since))
-            for row in prices.filter(since__gte=in_force or self._earliest).order_by("since")
-        )
+        return _listed(prices.filter(since__gte=in_force or self._earliest).order_by("since"))
 
 
-def _from_catalogue(instance_type: str, region: str, platform: str) -> Quote:
+def _listed(prices: Iterable[Price]) -> Timeline[Quote]:
+    return Timeline(
+        (to_seconds(row.since), _quote(to_micros(row.amount), PriceSource.LIVE, row.since))
+        for row in prices
+    )
+
+
+def from_catalogue(instance_type: str, region: str, platform: str) -> Quote:
     prices = catalogue.on_demand_prices()
     local = prices.get((instance_type, region))
     # A labelled near miss serves a budget better than leaving a whole machine out.

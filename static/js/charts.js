@@ -48,9 +48,21 @@
     return series.y.includes(null) ? {} : { fill: "tozeroy", fillcolor: stroke.replace("rgb", "rgba").replace(")", ", 0.1)") };
   }
 
+  const axis = () => ({ gridcolor: colour("line"), linecolor: colour("line"), zeroline: false, automargin: true });
+  const frame = () => ({
+    uirevision: location.search, // keeps a zoom through live updates
+    paper_bgcolor: "transparent",
+    plot_bgcolor: "transparent",
+    font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: colour("muted") },
+    margin: { t: 10, r: 12, b: 24, l: 12 },
+    barmode: "stack",
+    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
+    hoverlabel: { bgcolor: colour("surface"), bordercolor: colour("line"), font: { color: colour("text") } },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", itemwidth: 30 },
+  });
+
   function layout(chart) {
     const levels = Object.entries(chart.levels);
-    const axis = { gridcolor: colour("line"), linecolor: colour("line"), zeroline: false, automargin: true };
     const steps = chart.series[0].style === "steps";
     const dollars = chart.unit === "$";
     const byStep = { type: "linear", hoverformat: ",d", unifiedhovertitle: { text: "Step %{x:,d}" } };
@@ -62,20 +74,12 @@
     };
     const rule = (name, place) => ({ type: "line", line: { color: colour(name), width: 1, dash: "4px,4px" }, ...place });
     return {
-      uirevision: location.search, // keeps a zoom through live updates
-      paper_bgcolor: "transparent",
-      plot_bgcolor: "transparent",
-      font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: colour("muted") },
-      margin: { t: 10, r: 12, b: 24, l: 12 },
-      barmode: "stack",
+      ...frame(),
       hovermode: "x unified",
-      dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
-      hoverlabel: { bgcolor: colour("surface"), bordercolor: colour("line"), font: { color: colour("text") } },
       showlegend: chart.legend && chart.series.length > 1,
-      legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", itemwidth: 30 },
-      xaxis: { ...axis, showgrid: false, nticks: innerWidth < 500 ? 4 : 7, tickangle: 0, ...(chart.by_step ? byStep : byTime) },
+      xaxis: { ...axis(), showgrid: false, nticks: innerWidth < 500 ? 4 : 7, tickangle: 0, ...(chart.by_step ? byStep : byTime) },
       yaxis: {
-        ...axis,
+        ...axis(),
         fixedrange: true,
         rangemode: steps || !chart.from_zero ? "normal" : "tozero",
         ...(chart.by_step && { exponentformat: "e" }),
@@ -110,7 +114,8 @@
       drawn.set(element, element.dataset.chart);
       const chart = JSON.parse(element.dataset.chart);
       if (first) element.replaceChildren();
-      await Plotly.react(element, chart.series.map((s, i) => trace(s, i, chart)), layout(chart), config);
+      const own = window.figures?.[chart.kind]?.(chart, { colour, asText, frame: frame(), axis: axis() });
+      await Plotly.react(element, own?.data ?? chart.series.map((s, i) => trace(s, i, chart)), own?.layout ?? layout(chart), config);
       if (first) element.on("plotly_click", followLink);
     }
   }

@@ -62,7 +62,7 @@ class Runs(Creatable):
     """Anyone may list runs. What is inside one is null, except for those who operate its team."""
 
     queryset = Run.objects.select_related("team", "profile").prefetch_related(
-        "attempts__jobs__host__instance", "attempts__jobs__allocations__gpu"
+        "attempts__jobs__host__instance", "attempts__jobs__allocations__gpu", "attempts__prediction"
     )
     serializer_class = shapes.RunSerializer
     filterset_class = RunFilter

@@ -8,10 +8,19 @@ from rest_framework import serializers
 from core.api.base import ById, ByName, Money, Serializer, TeamName
 from fleet.models import LaunchProfile
 from training import costs, lifecycle, progress, secrets
-from training.models import Attempt, CodeUpload, Job, ProgressPoint, Run, RunState, TimelineEntry
+from training.models import (
+    Attempt,
+    CodeUpload,
+    Job,
+    Prediction,
+    ProgressPoint,
+    Run,
+    RunState,
+    TimelineEntry,
+)
 
 _INSIDE = ["command", "setup", "git_url", "git_ref", "upload", "env", "secrets", "metrics"]
-_INSIDE += ["checkpoint_place", "checkpoints", "checkpoint_path", "last_lines"]
+_INSIDE += ["checkpoint_place", "checkpoints", "checkpoint_path", "last_lines", "workload"]
 
 
 class Variables(serializers.DictField):
@@ -37,14 +46,22 @@ class JobSerializer(Serializer):
         return [allocation.gpu.uuid for allocation in job.allocations.all()]
 
 
+class PredictionSerializer(Serializer):
+    class Meta:
+        model = Prediction
+        fields = ["gpu", "predicted_gib", "measured_gib", "ran_out"]
+        fields += ["predicted_step_seconds", "measured_step_seconds"]
+
+
 class AttemptSerializer(Serializer):
+    prediction = PredictionSerializer(allow_null=True, help_text="For a run with a workload.")
     outcome = serializers.SerializerMethodField()
     nodes = JobSerializer(source="jobs", many=True)
 
     class Meta:
         model = Attempt
         fields = ["id", "number", "placed_at", "started_at", "ended_at", "outcome", "reason"]
-        fields += ["resumed_step", "step", "nodes"]
+        fields += ["resumed_step", "step", "nodes", "prediction"]
 
     def get_outcome(self, attempt: Attempt) -> str | None:
         return attempt.outcome or None

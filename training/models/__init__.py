@@ -1,4 +1,5 @@
 from training.models.attempts import Attempt, Job, Outcome, Runner
+from training.models.predictions import Prediction
 from training.models.records import LogChunk, ProgressPoint, TimelineEntry
 from training.models.runs import CodeUpload, Priority, Run, RunMarket, RunState
 
@@ -8,6 +9,7 @@ __all__ = [
     "Job",
     "LogChunk",
     "Outcome",
+    "Prediction",
     "Priority",
     "ProgressPoint",
     "Run",

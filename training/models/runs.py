@@ -130,6 +130,7 @@ class Run(models.Model):
         "max_hours",
         "max_restarts",
         "max_recoveries",
+        "workload",
         "request_id",
     )
 
@@ -228,6 +229,11 @@ class Run(models.Model):
     )
     max_restarts = _count("most restarts", 0, 0, 100, "After its own code fails.")
     max_recoveries = _count("most recoveries", 10, 0, 100, "After losing a machine or a GPU.")
+    workload = models.JSONField(
+        null=True,
+        blank=True,
+        help_text="What it does, as the recommender takes it, so that estimates can learn from it.",
+    )
     request_id = models.CharField(
         max_length=100,
         default=new_request_id,

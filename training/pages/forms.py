@@ -1,5 +1,6 @@
 """The form for a run. The admin site shares its fields."""
 
+import json
 from typing import Any
 
 from django import forms
@@ -141,6 +142,7 @@ class RunForm(Form, RunFields):
             "show_more": in_use,
             "upload": self._chosen("upload"),
             "resume_from": self._chosen("resume_from"),
+            "workload": (workload := self._chosen("workload")) and json.dumps(workload),
             "retype_secrets": self.is_bound and self.data.get("secrets", "").strip(),
         }
 

@@ -1,6 +1,8 @@
 """Submitting a run, from nothing or as a clone, with a preview of where it would go."""
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from django.core.exceptions import PermissionDenied, ValidationError
@@ -20,10 +22,11 @@ from fleet.models.launches import new_request_id
 from training import runs, uploads
 from training.models import Run
 from training.pages.forms import RunForm
+from training.recommending import asking
 
 Outcome = TypeVar("Outcome")
 
-_NOT_FROM_A_LINK = {"team", "profile", "upload", "resume_from", "request_id"}
+_NOT_FROM_A_LINK = {"team", "profile", "upload", "resume_from", "workload", "request_id"}
 # A preview needs neither, so it can be shown before they are typed.
 _STAND_INS = {"name": "run", "command": "true"}
 
@@ -99,6 +102,8 @@ def _from_query(request: Request) -> dict[str, Any]:
         if name in asked and name not in _NOT_FROM_A_LINK
     }
     found["on_demand_fallback"] = found.get("on_demand_fallback", "").lower() in ("1", "true", "on")
+    with suppress(KeyError, ValueError, RecursionError, ValidationError):
+        found["workload"] = asking.as_body(asking.read(json.loads(asked["workload"])).work)
     if team := asked.get("team"):
         found["team"] = Team.objects.filter(key=name_key(team)).first()
     if profile := asked.get("profile"):

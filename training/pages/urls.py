@@ -1,8 +1,9 @@
 from django.urls import path
 
-from training.pages import listing, log, submitting, watching
+from training.pages import listing, log, recommending, submitting, watching
 
 urlpatterns = [
+    path("recommend/", recommending.recommend, name="recommend"),
     path("runs/", listing.run_list, name="runs"),
     path("runs/labelled/", listing.labelled, name="run_labelled"),
     path("runs/new/", submitting.submit, name="new_run"),

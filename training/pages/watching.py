@@ -20,7 +20,7 @@ from fleet.pages import charts as gpu_charts
 from fleet.pages import tiles
 from training import costs, lifecycle, progress, runs
 from training.models import Attempt, Run, RunState
-from training.pages import charts, history, log, variables
+from training.pages import charts, history, log, recommending, variables
 from training.scheduling import machines
 
 _CHARTS_AT_FIRST = 5
@@ -70,6 +70,7 @@ def _inside(request: Request, run: Run) -> dict[str, Any]:
         "not_finite": [name for name in names if run.metrics[name] is None],
         "entries": run.timeline.reverse()[:_ENTRIES_SHOWN],
         "last_lines": lifecycle.last_lines(run) if run.state == RunState.FAILED else "",
+        "estimate_url": run.workload and recommending.address_of(run.workload),
         "environment": variables.written(run.env),
         # The log follows itself, so a refresh of the page leaves it out.
         "log": None if "X-Live-Refresh" in request.headers else log.tail(run),

@@ -13,6 +13,7 @@ from fleet.models.gpus import WORKING_STATES
 from fleet.pricing.book import PriceBook
 from training import lifecycle
 from training.models import Attempt, Job, Outcome, Run, RunMarket, Runner, RunState
+from training.recommending import learning
 from training.scheduling import caps, machines
 from training.scheduling.choosing import Card, Machine, Need, Seat
 
@@ -90,6 +91,7 @@ def start(run: Run, seats: Sequence[Seat]) -> None:
     )
     for rank, seat in enumerate(seats):
         _seat(attempt, rank, seat)
+    learning.predict(attempt)
     run.waiting_since, run.deadline = None, caps.nearest(run, timezone.now()).at
     run.save()
     where = ", ".join(seat.machine.name for seat in seats[:4])

@@ -11,6 +11,7 @@ from fleet.models import Allocation, HostStatus, InstanceState, Interruption
 from training import lifecycle, progress
 from training.models import Attempt, Job, Outcome, Run, RunState
 from training.models.attempts import MACHINE_FAULTS, OWN_FAULTS
+from training.recommending import learning
 from training.scheduling import caps, verdicts
 
 # A GPU's fault reaches us in a report, which can come after the crash that it caused.
@@ -40,6 +41,7 @@ def watch(run: Run, attempt: Attempt, now: datetime) -> None:
     attempt.save(update_fields=["want", "started_at"])
     ends = [job.ended_at for job in jobs if job.ended_at]
     if len(ends) < len(jobs):
+        learning.measure(attempt, jobs, now)
         _show(run, attempt, jobs)
         return
     in_order = sorted(jobs, key=lambda job: job.ended_at or now)
@@ -54,6 +56,7 @@ def watch(run: Run, attempt: Attempt, now: datetime) -> None:
         return
     attempt.ended_at, attempt.outcome, attempt.reason = max(ends), outcome, reason
     attempt.save(update_fields=["ended_at", "outcome", "reason"])
+    learning.measure(attempt, jobs, now)
     held = [allocation.pk for job in jobs for allocation in job.allocations.all()]
     allocations.end(Allocation.objects.filter(pk__in=held), max(ends))
     _carry_on(run, attempt, now)

@@ -2,7 +2,7 @@
 
 from training.sizing.workloads import Workload
 
-# For each entry of the vocabulary. A plain loss has 16-bit logits, and three fp32 tensors like them.
+# For each entry of the vocabulary. A plain loss has 16-bit logits and three fp32 tensors like them.
 _LOGIT_BYTES = {"plain": 14, "plain_bf16": 6, "compiled": 4, "chunked": 4, "fused": 0.3}
 _CHUNKED_AND_COMPILED = 2.3
 
@@ -27,7 +27,7 @@ def one_layer(work: Workload) -> float:
     norms = 2 * hidden * (4 + residual * (not work.adapts) if eager_llama else residual)
     shares_heads = work.fuses_attention and work.on_transformers
     keys = shape.kv_width if shares_heads else shape.query_width
-    attention = 2 * width * (shape.query_width + keys)
+    attention: float = 2 * width * (shape.query_width + keys)
     attention += _scores(work) * (
         4 + 2 * (width == 2) + (1 + 4 * (width == 4)) * bool(work.dropout)
     )

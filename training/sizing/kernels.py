@@ -1,4 +1,4 @@
-"""The time that a transformer's kernels take on a GPU, and the time that Python takes to launch them.
+"""The time that a transformer's kernels take on a GPU, and that Python takes to launch them.
 
 The shares here were fitted to all the measurements together. See docs/recommender.md.
 """

@@ -168,7 +168,7 @@ def _traced(work: Workload, traced: Traced, gpus: int) -> _Course:
     scratch = max(0, traced.update_peak_bytes - held - traced.gradients_bytes)
     # The trace's peak already holds whichever gradients existed then.
     gradients = state.gradients * (work.grad_accum > 1)
-    # A trace does not say where layers begin, so a quarter of the 16-bit weights is taken as gathered.
+    # A trace does not say where layers begin, so a quarter of the weights is gathered, in 16 bits.
     gathered = traced.params / 2 if shards(work, gpus, 3) > 1 else 0
     in_the_pass = replace(
         state, gradients=gradients, activations=during * scale, working=state.working + gathered
@@ -200,7 +200,7 @@ def _inference(work: Workload, gpus: int) -> _Course:
     offcuts = full.cache * min(2, 1.6 * tensor / block)
     # Once it outgrows those, every segment that it leaves is too small for its next size.
     outgrown = 2 * shape.layers * max(0, tensor**2 - block**2) / (2 * _SEGMENT)
-    # Before 4.45, Transformers kept both caches through a step, and fp32 logits for the whole prompt.
+    # Before 4.45, Transformers kept both caches through a step, and the whole prompt's fp32 logits.
     all_logits = 6 * prompt * shape.vocab * (not shape.encoder)
     older = max(decode.total + full.cache, full.weights + prefill.cache + all_logits)
     return _Course([prefill, decode], offcuts + outgrown, older)

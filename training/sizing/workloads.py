@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from training.sizing.shapes import PARTS, Shape
 
 _WEIGHT_BYTES = {"fp32": 4, "tf32": 4, "amp": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
-_SERVING_ENGINES = ("vllm", "sglang", "tensorrt", "trt", "tgi", "text-generation", "llama.cpp")
-_SERVING_ENGINES += ("ollama", "lmdeploy", "exllama", "gpt-fast", "mlc", "ctranslate", "nim")
+_SERVING_ENGINES = ["vllm", "sglang", "tensorrt", "trt", "tgi", "text-generation", "llama.cpp"]
+_SERVING_ENGINES += ["ollama", "lmdeploy", "exllama", "gpt-fast", "mlc", "ctranslate", "nim"]
 # These bring models of their own. Most other trainers wrap Transformers and PEFT.
-_NATIVE_TRAINERS = ("torchtune", "torchtitan", "litgpt", "lightning", "composer", "llm-foundry")
-_NATIVE_TRAINERS += ("megatron", "nemo", "fms-fsdp", "nanogpt", "llm.c", "llmq", "pytorch")
-_NATIVE_TRAINERS += ("tensorflow", "jax", "maxtext", "neox", "olmo", "nanotron", "unsloth")
+_NATIVE_TRAINERS = ["torchtune", "torchtitan", "litgpt", "lightning", "composer", "llm-foundry"]
+_NATIVE_TRAINERS += ["megatron", "nemo", "fms-fsdp", "nanogpt", "llm.c", "llmq", "pytorch"]
+_NATIVE_TRAINERS += ["tensorflow", "jax", "maxtext", "neox", "olmo", "nanotron", "unsloth"]
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,8 @@ class Workload:
 
     @property
     def unit(self) -> str:
-        traced = isinstance(self.model, Traced)
-        return "samples" if traced and not self.model.tokens_per_sample else "tokens"
+        counts_tokens = isinstance(self.model, Shape) or self.model.tokens_per_sample
+        return "tokens" if counts_tokens else "samples"
 
     @property
     def serving_engine(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import re
 import shlex
@@ -34,6 +35,13 @@ def _variable(text: str) -> tuple[str, str]:
     if not equals:
         raise argparse.ArgumentTypeError("must be NAME=VALUE")
     return name, value
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise argparse.ArgumentTypeError("must be JSON") from None
 
 
 def _secret(name: str) -> tuple[str, str]:
@@ -90,6 +98,9 @@ RUN_FLAGS = {
     "max_hours": _flag("--max-hours", "HOURS", "save and stop after this long (default: 24)"),
     "max_restarts": _flag("--max-restarts", "N", "after its code fails (default: 0)", type=_count),
     "max_recoveries": _flag("--max-recoveries", "N", "after a loss (default: 10)", type=_count),
+    "workload": _flag(
+        "--workload", "JSON", "what it does, as the recommender takes it", type=_json
+    ),
     "request_id": _flag("--request-id", "ID", "the same id again gives the same run"),
 }
 _FLAG_OF = {field: flag for field, (flag, _) in RUN_FLAGS.items()}

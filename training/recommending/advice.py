@@ -1,0 +1,76 @@
+"""Answering a question with the fleet, its prices, its budgets and its past runs in view."""
+
+import math
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from django.utils import timezone
+
+from billing import budgets
+from core.models import Team, User
+from core.periods import this_month
+from training.models import Run
+from training.recommending import asking, learning, offers, ranking
+from training.recommending.asking import Question
+from training.recommending.corrections import Estimate
+from training.recommending.options import Option
+from training.sizing.hardware import GpuSpec
+
+_USUAL_CAP_HOURS = int(Run._meta.get_field("max_hours").default)
+_LONGEST_CAP_HOURS = 8760
+
+
+@dataclass(frozen=True)
+class Advice:
+    question: Question
+    ranking: ranking.Ranking
+    team: Team | None
+    budget: budgets.Standing | None
+    assumptions: list[str]
+    refreshing: bool
+    """Newer prices are on their way."""
+
+    def budget_left(self, option: Option) -> Decimal | None:
+        if not self.budget or option.total_cost is None:
+            return None
+        return self.budget.remaining - option.total_cost
+
+    def run_fields(self, option: Option) -> dict[str, Any]:
+        """For `runs/` or the run form, which then lack only a name and a command."""
+        offer = option.offer
+        fields: dict[str, Any] = {"gpus": offer.gpus, "nodes": option.layout.nodes}
+        fields["market"] = str(offer.market)
+        if offer.machine:
+            fields["instance_types"] = [offer.name]
+        else:
+            fields["gpu_model"] = offer.gpu_model
+        if not option.work.trains and offer.gpus > 1:
+            fields["processes_per_node"] = option.layout.copies
+        # The usual cap would cut a long job short.
+        hours = math.ceil(1.25 * option.hours_range[1])
+        fields["max_hours"] = min(_LONGEST_CAP_HOURS, max(_USUAL_CAP_HOURS, hours))
+        named = {"team": self.team and self.team.name, "profile": offer.profile}
+        fields |= {name: value for name, value in named.items() if value}
+        return fields | {"workload": asking.as_body(option.work)}
+
+
+def recommend(question: Question, *, user: User, team: Team | None, region: str) -> Advice:
+    if not team and len(own := user.teams.all()[:2]) == 1:
+        team = own[0]
+    stock = offers.gather(user, team, region)
+    ranked = ranking.rank(question, stock.offers, learning.experience_for(question.work))
+    assumptions = [*question.assumptions, *stock.notes]
+    return Advice(question, ranked, team, _budget(team), assumptions, stock.refreshing)
+
+
+def estimate(question: Question, gpu: GpuSpec, gpus: int) -> Estimate:
+    return learning.experience_for(question.work).estimate(question.work, gpu, gpus)
+
+
+def _budget(team: Team | None) -> budgets.Standing | None:
+    """The team's that has the least left, or else the organisation's."""
+    found = budgets.standings(this_month(), timezone.now())
+    own = [one for one in found if team and budgets.scope_of(one.budget) == {"team_id": team.pk}]
+    tightest = min(own, key=lambda standing: standing.remaining, default=None)
+    return tightest or budgets.organisation_standing(found)

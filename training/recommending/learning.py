@@ -1,0 +1,94 @@
+"""Recording what a run was predicted to need and what it did, for later estimates to learn from."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+from core.periods import from_seconds
+from fleet.models import Gpu
+from fleet.telemetry import history
+from training import logs
+from training.models import Attempt, Job, Outcome, Prediction
+from training.recommending import asking
+from training.recommending.corrections import Experience, Observation, kind_of
+from training.sizing import hardware, memory, speed
+from training.sizing.workloads import Workload
+
+_REMEMBERED = 500
+# The first steps are slow, and the optimizer's state is made in the first.
+_SETTLED_AFTER_STEPS = 10
+_LONGEST_LOOK_BACK = timedelta(minutes=30)
+_SHORTFALL = 1.1
+
+
+def predict(attempt: Attempt) -> None:
+    """For the GPUs that it got, which need not be those that were recommended."""
+    run = attempt.run
+    cards = Gpu.objects.filter(allocations__in=attempt.jobs.values("allocations"))
+    if not run.workload or not (card := cards.first()):
+        return
+    mib = card.latest.get("memory_total_mib")
+    if not mib or not (gpu := hardware.recognise(card.name, mib)):
+        return
+    work = asking.read(run.workload).work
+    gpus = run.gpus * run.nodes if work.trains or work.sharding == "tensor" else 1
+    corrected = experience_for(work).estimate(work, gpu, gpus)
+    Prediction.objects.create(
+        attempt=attempt,
+        kind=kind_of(work)[:200],
+        params=work.model.params,
+        gpu=gpu.name,
+        gpus=gpus,
+        capacity_gib=gpu.memory_gib,
+        predicted_gib=corrected.memory.reserved_gib + memory.CONTEXT_GIB,
+        predicted_step_seconds=corrected.speed.step_seconds if work.trains else None,
+        # A serving engine takes a fixed share of the card, whatever it needs.
+        formula_gib=None
+        if work.serving_engine
+        else memory.estimate(work, gpus, gpu.memory_gib).reserved_gib,
+        formula_step_seconds=speed.estimate(work, gpu, gpus).step_seconds if work.trains else None,
+    )
+
+
+def measure(attempt: Attempt, jobs: Sequence[Job], now: datetime) -> None:
+    """The caller holds the run's lock."""
+    if not attempt.started_at or not attempt.run.workload:
+        return
+    if not (prediction := Prediction.objects.filter(attempt=attempt).first()):
+        return
+    first, end = jobs[0], attempt.ended_at or now
+    start = max(prediction.sampled_until or attempt.started_at, end - _LONGEST_LOOK_BACK)
+    devices = [allocation.gpu_id for allocation in first.allocations.all()]
+    for samples in history.read([first.host_id], devices, start, end).samples.values():
+        used = max((readings["memory_used_mib"] or 0 for _, readings in samples), default=0)
+        prediction.measured_gib = max(prediction.measured_gib or 0, used / 1024) or None
+        prediction.sampled_until = from_seconds(samples[-1][0] / 1000)
+    steps = (attempt.step or 0) - (attempt.resumed_step or 0)
+    if steps >= _SETTLED_AFTER_STEPS and attempt.step_seconds:
+        prediction.measured_step_seconds = attempt.step_seconds
+    prediction.ran_out = attempt.outcome == Outcome.OUT_OF_MEMORY and any(
+        "cuda" in logs.last_lines(job).lower() for job in jobs
+    )
+    finished = attempt.outcome == Outcome.SUCCEEDED
+    prediction.counts = prediction.ran_out or finished or steps >= _SETTLED_AFTER_STEPS
+    prediction.save()
+
+
+def experience_for(work: Workload) -> Experience:
+    params, runs, found = work.model.params, set(), []
+    near = Prediction.objects.filter(counts=True, params__range=(params // 2, params * 2))
+    for row in near.select_related("attempt").order_by("-pk")[:_REMEMBERED]:
+        # A run that was interrupted ten times is still one run.
+        if (run := (row.attempt.run_id, row.gpu)) not in runs:
+            runs.add(run)
+            found.append(_observation(row))
+    return Experience(found)
+
+
+def _observation(row: Prediction) -> Observation:
+    used = row.capacity_gib * _SHORTFALL if row.ran_out else row.measured_gib
+    memory_ratio = speed_ratio = None
+    if used and row.formula_gib:
+        memory_ratio = (used - memory.CONTEXT_GIB) / row.formula_gib
+    if row.formula_step_seconds and row.measured_step_seconds:
+        speed_ratio = row.formula_step_seconds / row.measured_step_seconds
+    return Observation(row.kind, row.gpu, row.gpus > 1, memory_ratio, speed_ratio, row.ran_out)

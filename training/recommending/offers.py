@@ -1,0 +1,181 @@
+"""What could run a job now: instances that AWS sells, and our own free GPUs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import date
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.db.models import Q
+from django.utils import timezone
+
+from core import access
+from core.models import Team, User
+from fleet import catalogue, cheapest, quotes, specs
+from fleet.cloud import LINUX, TypeSpec
+from fleet.models import CloudAccount, Gpu, GpuState, HostStatus, LaunchProfile, Market
+from fleet.models.instances import PriceSource
+from fleet.pricing.book import from_catalogue
+from fleet.pricing.tariffs import UNPRICED, Quote
+from training.models import RunMarket
+from training.scheduling.placing import ASKING_WITHIN
+from training.sizing import hardware, spot
+from training.sizing.hardware import GpuSpec
+
+_COUNTS = (1, 2, 4, 8)
+
+
+@dataclass(frozen=True)
+class Offer:
+    gpu_model: str
+    """As a run would ask for it."""
+    gpu: GpuSpec | None
+    gpus: int
+    market: str
+    hourly_micros: int | None
+    price_source: str
+    price_as_of: date | None
+    machine: TypeSpec | None = None
+    account: str = ""
+    region: str = ""
+    zone: str = ""
+    profile: str = ""
+    host: str = ""
+    takes_runs: bool = True
+    hours_between_interruptions: float = spot.USUAL_HOURS_BETWEEN_INTERRUPTIONS
+
+    @property
+    def name(self) -> str:
+        return self.instance_type or self.host
+
+    @property
+    def instance_type(self) -> str:
+        return self.machine.name if self.machine else ""
+
+    @property
+    def gpu_name(self) -> str:
+        return self.gpu.name if self.gpu else self.gpu_model
+
+
+@dataclass
+class Stock:
+    offers: list[Offer] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    refreshing: bool = False
+
+
+def gather(user: User, team: Team | None, region: str) -> Stock:
+    types = [spec for spec in specs.known().values() if spec.gpu_model and spec.gpu_count >= 1]
+    stock = Stock()
+    if places := _places(user, team, region, stock):
+        _from_accounts(places, types, stock)
+    else:
+        _from_catalogue(region or catalogue.HOME_REGION, types, stock)
+    priced = {offer.name for offer in stock.offers}
+    stock.offers += [_of_type(spec, UNPRICED) for spec in types if spec.name not in priced]
+    stock.offers += _own(user, team)
+    return stock
+
+
+def _places(
+    user: User, team: Team | None, region: str, stock: Stock
+) -> dict[CloudAccount, dict[str, str]]:
+    """By account, its regions, each with the launch profile to use there if there is one."""
+    profiles = LaunchProfile.objects.granted_to(user).filter(
+        Q(region=region) if region else Q(), account__mode=CloudAccount.Mode.OPERATE
+    )
+    if team and not access.allows(user, access.Can.ADMINISTER):
+        profiles = profiles.filter(teams=team)
+    places: dict[CloudAccount, dict[str, str]] = defaultdict(dict)
+    for profile in profiles.select_related("account"):
+        places[profile.account].setdefault(profile.region, profile.name)
+    if places and not region:
+        regions = ", ".join(sorted({name for names in places.values() for name in names}))
+        stock.notes.append(f"Prices are for where your launch profiles reach: {regions}.")
+    if places:
+        return places
+    for account in CloudAccount.objects.filter(disconnected_at=None):
+        if watched := {name: "" for name in account.regions if region in ("", name)}:
+            places[account] = watched
+    return places
+
+
+def _from_accounts(
+    places: dict[CloudAccount, dict[str, str]], types: list[TypeSpec], stock: Stock
+) -> None:
+    for account, profiles in places.items():
+        progress = quotes.want(account, list(profiles), [spec.name for spec in types])
+        stock.refreshing |= progress.refreshing
+        stock.notes += progress.errors[:1]
+        for found in cheapest.offers(account, profiles, types):
+            seen = found.record
+            between = spot.hours_between(seen.interruptions, seen.hours) if seen else None
+            stock.offers.append(
+                _of_type(
+                    found.spec,
+                    found.quote,
+                    market=found.market,
+                    account=account.name,
+                    region=found.region,
+                    zone=found.zone,
+                    profile=profiles[found.region],
+                    hours_between_interruptions=between or spot.USUAL_HOURS_BETWEEN_INTERRUPTIONS,
+                )
+            )
+
+
+def _from_catalogue(region: str, types: list[TypeSpec], stock: Stock) -> None:
+    listed = catalogue.on_demand_prices()
+    stock.offers += [
+        _of_type(spec, from_catalogue(spec.name, region, LINUX), region=region)
+        for spec in types
+        if (spec.name, region) in listed
+    ]
+    if not stock.offers:
+        accounts = CloudAccount.objects.filter(disconnected_at=None)
+        known = {name for _, name in listed}.union(*accounts.values_list("regions", flat=True))
+        raise ValidationError({"region": f"Prices are known only for {', '.join(sorted(known))}."})
+    stock.notes.append(
+        f"No AWS account watches {region}, so prices are the bundled catalogue's, with no spot."
+    )
+
+
+def _of_type(spec: TypeSpec, quote: Quote, market: str = Market.ON_DEMAND, **where: Any) -> Offer:
+    gpu = hardware.recognise(spec.gpu_model, spec.gpu_memory_mib) if spec.gpu_memory_mib else None
+    micros = None if quote.micros is None else round(quote.micros)
+    price = (micros, quote.source, quote.as_of)
+    return Offer(spec.gpu_model, gpu, int(spec.gpu_count), market, *price, spec, **where)
+
+
+def _own(user: User, team: Team | None) -> Iterator[Offer]:
+    """Each at its share of its machine's rate, which is what a run on it would be charged."""
+    now = timezone.now()
+    free = (
+        Gpu.objects.in_fleet()
+        .with_state(now)
+        .filter(state=GpuState.IDLE, suspect="", host__status=HostStatus.ATTACHED)
+        .filter(host__drained_at=None, host__instance__asked_to="")
+        .filter(Q(host__instance__attempt=None) | Q(host__instance__attempt__launch__run=""))
+    )
+    if team or user.role == access.Role.ML:
+        teams = [team] if team else user.teams.all()
+        free = free.filter(Q(host__instance__team=None) | Q(host__instance__team__in=teams))
+    cost = [f"host__instance__cost__{n}" for n in ("hourly_micros", "price_source", "price_as_of")]
+    about_the_host = ("host", "host__name", "host__runner__heard_at", "host__instance__gpu_count")
+    columns = ("name", "latest__memory_total_mib", "latest__mig_enabled", *about_the_host, *cost)
+    seen = set()
+    for row, count in Counter(free.values_list(*columns)).most_common():
+        name, mib, split, _, host, heard_at, all_gpus, micros, source, as_of = row
+        takes_runs = bool(heard_at and heard_at > now - ASKING_WITHIN)
+        each = None if micros is None or not all_gpus else micros / all_gpus
+        if split or not mib or (kind := (name, mib, takes_runs, each)) in seen:
+            continue
+        seen.add(kind)
+        for gpus in (gpus for gpus in _COUNTS if gpus <= count):
+            hourly = None if each is None else round(each * gpus)
+            price = (hourly, source or PriceSource.UNPRICED, as_of)
+            gpu = hardware.recognise(name, mib)
+            yield Offer(
+                name, gpu, gpus, RunMarket.EXISTING, *price, host=host, takes_runs=takes_runs
+            )

@@ -1,0 +1,200 @@
+"""Ranking offers for a job, and saying why the others will not do. No database, no clock."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+
+from training.recommending import remedies
+from training.recommending.asking import Question
+from training.recommending.corrections import Experience
+from training.recommending.offers import Offer
+from training.recommending.options import Layout, Option
+from training.sizing.hardware import GPUS_A_NODE, GpuSpec
+from training.sizing.workloads import Workload
+
+_NODES = (1, 2, 4, 8, 16, 32, 64)
+_NEARLY = 1.5
+_MOST_SUGGESTIONS = 3
+
+
+@dataclass(frozen=True)
+class Remedy:
+    changes: list[remedies.Change]
+    option: Option
+    saves_gib: float
+    saves: Decimal | None = None
+    """Against the best option. It is negative where this would cost more."""
+
+    @property
+    def advice(self) -> str:
+        *first, last = (change.advice for change in self.changes)
+        words = f"{', '.join(first)} and {last}" if first else last
+        return f"{words[0].upper()}{words[1:]}."
+
+    @property
+    def fields(self) -> dict[str, object]:
+        """To ask again with. A new task brings its usual precision."""
+        found = {name: value for change in self.changes for name, value in change.fields.items()}
+        return found | {"precision": None} if "task" in found else found
+
+
+@dataclass(frozen=True)
+class Rejection:
+    offer: Offer
+    cause: str
+    """`memory`, `no_bf16`, `no_fp8`, `no_price`, `deadline` or `unknown_gpu`."""
+    reason: str
+    required_gib: float | None = None
+    remedy: Remedy | None = None
+
+
+@dataclass
+class Ranking:
+    options: list[Option] = field(default_factory=list)
+    rejected: list[Rejection] = field(default_factory=list)
+    suggestions: list[Remedy] = field(default_factory=list)
+
+    def on_frontier(self, option: Option) -> bool:
+        """Nothing else is both cheaper and faster."""
+        ahead = self.options[: next(n for n, one in enumerate(self.options) if one is option)]
+        return option.total_cost is not None and all(one.hours > option.hours for one in ahead)
+
+
+def rank(question: Question, offers: Sequence[Offer], experience: Experience) -> Ranking:
+    alike = defaultdict(list)
+    for offer in offers:
+        alike[offer.gpu_name, offer.gpu, offer.gpus, bool(offer.machine)].append(offer)
+    ranking = Ranking()
+    for group in alike.values():
+        group.sort(key=lambda offer: (offer.hourly_micros is None, offer.hourly_micros))
+        found = _Weighing(question, group, experience).outcome()
+        if isinstance(found, Rejection):
+            ranking.rejected.append(found)
+        else:
+            ranking.options += found
+    ranking.options.sort(key=_order)
+    best = ranking.options[0].total_cost if ranking.options else None
+    ranking.rejected = [_against(rejection, best) for rejection in ranking.rejected]
+    ranking.rejected.sort(key=lambda one: (one.offer.gpu_name, one.offer.gpus))
+    ranking.suggestions = _suggestions(ranking)
+    return ranking
+
+
+def _order(option: Option) -> tuple[object, ...]:
+    return (option.total_cost is None, option.total_cost, option.hours, not option.offer.takes_runs)
+
+
+def _against(rejection: Rejection, best: Decimal | None) -> Rejection:
+    remedy = rejection.remedy
+    if not remedy or best is None or remedy.option.total_cost is None:
+        return rejection
+    return replace(rejection, remedy=replace(remedy, saves=best - remedy.option.total_cost))
+
+
+def _suggestions(ranking: Ranking) -> list[Remedy]:
+    """Where something fits already, a different result is worth naming only for a near miss."""
+    found = []
+    for rejection in ranking.rejected:
+        if not (remedy := rejection.remedy):
+            continue
+        near = (rejection.required_gib or 0) <= _NEARLY * remedy.option.available_gib
+        alters = any(change.alters_result for change in remedy.changes)
+        if not ranking.options or (remedy.saves and remedy.saves > 0 and (near or not alters)):
+            found.append(((alters, len(remedy.changes), *_order(remedy.option)), remedy))
+    by_advice: dict[str, Remedy] = {}
+    for _, remedy in sorted(found, key=lambda pair: pair[0]):
+        by_advice.setdefault(remedy.advice, remedy)
+    return list(by_advice.values())[:_MOST_SUGGESTIONS]
+
+
+class _Weighing:
+    """For offers of the same GPUs, cheapest first, which differ in their hosts and markets."""
+
+    def __init__(self, question: Question, offers: list[Offer], experience: Experience) -> None:
+        self.question, self.offers, self.experience = question, offers, experience
+        self.first = offers[0]
+
+    def outcome(self) -> list[Option] | Rejection:
+        work, gpu = self.question.work, self.first.gpu
+        if not gpu:
+            return self._rejected("unknown_gpu", "GPU Ledger has no speed figures for this GPU.")
+        if any(lack := self.question.lacking_in(gpu)):
+            return self._rejected(*lack)
+        late: list[Option] = []
+        for nodes in self._node_counts(gpu):
+            if layout := self._fitting(work, gpu, nodes):
+                if self.first.hourly_micros is None and self.first.machine:
+                    return self._rejected("no_price", "No price is known for it here.")
+                if timely := self._in_time(late := self._options(layout)):
+                    return timely
+        if late:
+            hours = min(option.hours for option in late)
+            return self._rejected("deadline", f"It would miss the deadline, at {hours:,.1f} hours.")
+        return self._too_small(gpu)
+
+    def _rejected(self, cause: str, reason: str) -> Rejection:
+        return Rejection(self.first, cause, reason)
+
+    def _node_counts(self, gpu: GpuSpec) -> Sequence[int]:
+        machine = self.first.machine
+        clusters = machine and machine.efa and gpu.nvlink and self.first.gpus == GPUS_A_NODE
+        return _NODES if clusters and self.question.work.trains else _NODES[:1]
+
+    def _layouts(self, work: Workload, gpu: GpuSpec, nodes: int) -> Iterator[Layout]:
+        """The least sharded first."""
+        gpus, free = self.first.gpus * nodes, self.question.any_sharding and work.sharding == "none"
+        if work.trains:
+            ways = ["none"] if gpus == 1 else [work.sharding]
+            ways += ["zero1", "zero3"][work.adapts :] if free and gpus > 1 else []
+            yield from (Layout(replace(work, sharding=way), gpu, gpus, 1, nodes) for way in ways)
+            return
+        splits = [n for n in (1, 2, 4, 8) if gpus % n == 0 and work.shape.heads % n == 0]
+        for n in splits if free else splits[-1:] if work.sharding == "tensor" else [1]:
+            yield Layout(replace(work, sharding="tensor" if n > 1 else "none"), gpu, n, gpus // n)
+
+    def _required(self, layout: Layout) -> float:
+        return self.experience.memory(layout.work, layout.gpu, layout.gpus).required_gib
+
+    def _fitting(self, work: Workload, gpu: GpuSpec, nodes: int = 1) -> Layout | None:
+        layouts = self._layouts(work, gpu, nodes)
+        return next((one for one in layouts if self._required(one) <= gpu.memory_gib), None)
+
+    def _options(self, layout: Layout) -> list[Option]:
+        """The best on each market."""
+        estimate = self.experience.estimate(layout.work, layout.gpu, layout.gpus)
+        by_market = defaultdict(list)
+        for offer in self.offers:
+            if not offer.machine or (
+                offer.hourly_micros is not None and (offer.machine.efa or layout.nodes == 1)
+            ):
+                option = Option(self.question, offer, layout, estimate, self.experience)
+                by_market[offer.market, offer.takes_runs].append(option)
+        return [
+            min(options, key=lambda option: (option.short_of_ram, *_order(option)))
+            for options in by_market.values()
+        ]
+
+    def _in_time(self, options: list[Option]) -> list[Option]:
+        deadline = self.question.deadline_hours
+        return [option for option in options if not deadline or option.hours <= deadline]
+
+    def _too_small(self, gpu: GpuSpec) -> Rejection:
+        work = self.question.work
+        needed = min(map(self._required, self._layouts(work, gpu, 1)))
+        reason = (
+            f"Not enough memory: it needs {needed:,.1f} GiB a GPU, and has {gpu.memory_gib:.1f}."
+        )
+        rejection = Rejection(self.first, "memory", reason, needed)
+
+        def fits(changed: Workload) -> bool:
+            return self._required([*self._layouts(changed, gpu, 1)][-1]) <= gpu.memory_gib
+
+        gpus = 1 if self.question.any_sharding else self.first.gpus  # then it is sharded already
+        changes = remedies.smallest(work, gpus, fits, from_scratch=self.question.from_scratch)
+        layout = changes and self._fitting(remedies.applied(work, changes), gpu)
+        if not layout or not (options := self._in_time(self._options(layout))):
+            return rejection
+        best = min(options, key=_order)
+        saved = needed - best.estimate.memory.required_gib
+        return replace(rejection, remedy=Remedy(changes, best, saved))
