@@ -20,11 +20,13 @@ window.figures = {
       x: Math.log10(row.hours), y: Math.log10(row.cost), text: `${text}: ${asText(row.gpus)}`,
       showarrow: false, yanchor: "top", yshift: -6, font: { color: colour("text") },
     });
-    // Plotly's own log ticks drop their zeros, so that 20 reads as 2.
-    const log = (values) => {
-      const decades = Math.log10(Math.max(...values) / Math.min(...values));
-      const ticks = decades < 0.7 ? {} : { dtick: decades < 2.2 ? "D2" : 1 };
-      return { ...axis, ...ticks, type: "log", minorloglabels: "complete", tickformat: ",~r", tickangle: 0 };
+    // Plotly's own log ticks lose their units. The padding keeps near-equal options from looking far apart.
+    const log = (values, written) => {
+      const range = [Math.min(...values) / 1.6, Math.max(...values) * 1.6].map(Math.log10);
+      const steps = range[1] - range[0] > 2.5 ? [1] : [1, 2, 5];
+      const tickvals = Array.from({ length: 20 }, (_, n) => steps.map((step) => step * 10 ** (n - 4))).flat();
+      const ticktext = tickvals.map((value) => written(value.toLocaleString("en", { notation: "compact" })));
+      return { ...axis, type: "log", range, tickvals, ticktext, tickangle: 0 };
     };
     return {
       data: [line, ...markets.filter((trace) => trace.x.length)],
@@ -32,8 +34,8 @@ window.figures = {
         ...frame,
         hovermode: "closest",
         showlegend: true,
-        xaxis: { ...log(rows.map((r) => r.hours)), ticksuffix: " h" },
-        yaxis: { ...log(rows.map((r) => r.cost)), tickprefix: "$", ticklabelstandoff: 6 },
+        xaxis: log(rows.map((r) => r.hours), (text) => `${text} h`),
+        yaxis: { ...log(rows.map((r) => r.cost), (text) => `$${text}`), ticklabelstandoff: 6 },
         annotations: [label(best[0], "Cheapest")],
       },
     };
@@ -48,7 +50,7 @@ window.figures = {
     const parts = Object.keys(rows[0].parts).map((name, index) => bar(name, `series-${index}`, (r) => r.parts[name]));
     const used = parts.filter((trace) => trace.x.some((gib) => gib >= 0.05));
     return {
-      data: [...used, bar("Reserve and margin", "faint", (r) => r.margin), bar("Headroom", "line", (r) => r.free)],
+      data: [...used, bar("Margin", "faint", (r) => r.margin), bar("Headroom", "line", (r) => r.free)],
       layout: {
         ...frame,
         hovermode: "closest",

@@ -98,6 +98,7 @@ class OptionShape(_Offered, _Estimated):
     region = _Name("offer.region")
     zone = _Name("offer.zone")
     sharding = CharField(source="work.sharding")
+    micro_batch = IntegerField(source="work.micro_batch")
     hourly_cost = Money(allow_null=True, help_text="Of all its nodes.")
     price_source = CharField(source="offer.price_source")
     price_as_of = serializers.DateField(source="offer.price_as_of", allow_null=True)

@@ -1,6 +1,7 @@
 """The recommender's page. Its address holds the whole question, so an answer can be shared."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
@@ -20,29 +21,23 @@ from core.pages.base import Request, requires, show_refusal
 from training.pages import advice_charts
 from training.recommending import advice, asking, models_given
 from training.recommending.advice import Advice
+from training.recommending.asking import Question
 from training.recommending.fields import Text
 from training.recommending.options import Option
-from training.recommending.ranking import Remedy
+from training.recommending.ranking import Rejection, Remedy
 from training.sizing import quantities, shapes
-from training.sizing.workloads import Traced, Workload
+from training.sizing.workloads import Traced
 
-_SHOWN_AT_FIRST = 8
+_SHOWN_AT_FIRST, _CLEARLY_SOONER = 6, 0.8
 _MORE = {
-    "How it runs": (
-        "precision",
-        "micro_batch",
-        "seq_len",
-        "sharding",
-        "compile",
-        "framework",
-        "output_tokens",
-    ),
+    "How it runs": ("precision", "micro_batch", "seq_len", "sharding", "compile", "framework"),
+    "Inference": ("output_tokens",),
     "Training": ("optimizer", "grad_accum", "activation_checkpointing", "loss", "lora_rank"),
     "The job": ("tokens", "samples", "deadline_hours", "region", "hours_between_interruptions"),
 }
 _PLACEHOLDERS = {
     "model": "Llama-3.1-8B, 7B, 14 GB, or paste a config.json",
-    "micro_batch": "By its size",
+    "micro_batch": "As large as fits",
     "seq_len": "2048",
     "framework": "Transformers, or vLLM",
     "output_tokens": "A quarter of the length",
@@ -62,7 +57,7 @@ _EXAMPLES = {
 
 class AdviceForm(asking.WorkloadForm):
     team = forms.ModelChoiceField(
-        Team.objects.all(), required=False, to_field_name="name", empty_label="Any"
+        Team.objects.all(), required=False, to_field_name="name", empty_label="Automatic"
     )
     region = Text("Region")
 
@@ -154,41 +149,51 @@ def _answer(request: Request, form: AdviceForm, found: Advice) -> dict[str, Any]
     def changed(remedy: Remedy | None) -> str:
         return address_of(asked | remedy.fields) if remedy else ""
 
-    shown = ranking.options if "all" in request.GET else _first_few(found)
+    shown = ranking.options if "all" in request.GET else _first_few(ranking.options)
     rows = [row(option) for option in shown]
     return {
         "advice": found,
         "work": found.question.work,
-        "summary": _summary(found.question.work, found.question.amount),
+        "summary": _summary(found.question),
         "rows": rows,
         "best": rows[0] if rows else None,
         "all_url": len(shown) < len(ranking.options) and address_of(asked | {"all": "1"}),
         "suggestions": [(remedy, changed(remedy)) for remedy in ranking.suggestions],
-        "rejected": [(one, changed(one.remedy)) for one in ranking.rejected],
+        "rejected": [(n, one, changed(one.remedy)) for n, one in _alike(ranking.rejected)],
         "frontier": advice_charts.frontier(ranking),
         "memory": advice_charts.memory(shown[:_SHOWN_AT_FIRST]),
     }
 
 
-def _first_few(found: Advice) -> list[Option]:
-    """The cheapest, and any dearer one that buys time or is our own."""
-    ranking = found.ranking
-    own = [option for option in ranking.options if not option.offer.machine][:1]
+def _first_few(options: list[Option]) -> list[Option]:
+    """The cheapest, the best of our own, and any dearer one that buys a good deal of time."""
+    shown = options[:_SHOWN_AT_FIRST]
+    for option in options[_SHOWN_AT_FIRST:]:
+        first_own = not option.offer.machine and all(one.offer.machine for one in shown)
+        if first_own or option.hours < _CLEARLY_SOONER * min(one.hours for one in shown):
+            shown.append(option)
+    return shown
+
+
+def _alike(rejected: list[Rejection]) -> list[tuple[str, Rejection]]:
+    """One row for the machines that have the same GPU and the same trouble."""
+    groups = defaultdict(list)
+    for one in rejected:
+        groups[one.offer.gpu_name, one.reason, one.remedy and one.remedy.advice].append(one)
     return [
-        option
-        for place, option in enumerate(ranking.options)
-        if place < _SHOWN_AT_FIRST or ranking.on_frontier(option) or any(option is o for o in own)
+        (", ".join(map(str, sorted({one.offer.gpus for one in group}))), group[0])
+        for group in groups.values()
     ]
 
 
-def _summary(work: Workload, amount: int) -> list[str]:
-    size = f"{quantities.brief(work.model.params)} parameters"
-    parts = [f"{work.model.name}, {size}", asking.PRECISIONS[work.precision]]
-    if work.unit == "samples":
-        parts.append(f"batches of {work.micro_batch:,}")
-    elif work.trains:
-        parts.append(f"batches of {work.micro_batch:,} × {work.seq_len:,} tokens")
-    else:
-        answer = f"{work.input_tokens:,} tokens in and {work.output_tokens:,} out"
-        parts.append(f"{work.micro_batch:,} at once, {answer}")
-    return [*parts, f"{quantities.brief(amount)} {work.unit} in all"]
+def _summary(question: Question) -> list[str]:
+    work, size = question.work, f"{quantities.brief(question.work.model.params)} parameters"
+    parts = [
+        size if work.rough else f"{work.model.name}, {size}",
+        asking.PRECISIONS[work.precision],
+    ]
+    if not work.trains:
+        parts.append(f"{work.input_tokens:,} tokens in and {work.output_tokens:,} out")
+    elif work.unit == "tokens":
+        parts.append(f"sequences of {work.seq_len:,}")
+    return [*parts, f"{quantities.brief(question.amount)} {work.unit} in all"]

@@ -50,6 +50,7 @@ _USUAL_PRECISION = {"full": "amp", "lora": "bf16", "qlora": "int4", "inference":
 _FILE_BYTES = {"int4": 0.55, "int8": 1, "fp8": 1}
 _WORKLOAD = [one.name for one in fields_of(Workload)]
 _OPEN_TO_A_TRACE = ("micro_batch", "grad_accum", "sharding", "hybrid_shard")
+_MOST_TOKENS_A_BATCH, _MOST_REQUESTS = 16_384, 64
 _TOKENS_A_PARAMETER, _USUAL_TOKENS, _USUAL_SAMPLES = 20, 10**8, 10**6
 
 
@@ -61,6 +62,8 @@ class Question:
     needs_bf16: bool
     any_sharding: bool
     from_scratch: bool
+    larger_batches: tuple[int, ...] = ()
+    """With no batch given, each GPU takes the largest of these that fits with room to spare."""
     deadline_hours: float | None = None
     hours_between_interruptions: float | None = None
     assumptions: list[str] = field(default_factory=list)
@@ -124,7 +127,7 @@ class WorkloadForm(forms.Form):
     tokens = Count("Tokens", 10**15)
     samples = Count("Or samples", 10**13)
     deadline_hours = Amount("Deadline, in hours", 0.01, 100_000)
-    hours_between_interruptions = Amount("Hours between interruptions", 0.1, 100_000)
+    hours_between_interruptions = Amount("Hours per interruption", 0.1, 100_000)
 
     question: Question
 
@@ -156,6 +159,7 @@ class _Asked:
             needs_bf16=named_bf16 and given.get("half_dtype") != "fp16",
             any_sharding="sharding" not in given,
             from_scratch=given["task"] == "training",
+            larger_batches=self._larger_batches(work),
             deadline_hours=given.get("deadline_hours"),
             hours_between_interruptions=given.get("hours_between_interruptions"),
             assumptions=self.assumptions,
@@ -203,8 +207,7 @@ class _Asked:
             raise ValidationError({"precision": "Quantized weights cannot be trained. Use QLoRA."})
         if task == "qlora" and precision != "int8":
             precision = "int4"  # any other names the arithmetic
-        batch = 8 if task == "inference" or model.params < 5e8 else 4 if model.params < 4e9 else 1
-        work = Workload(model, task, precision, batch, 512 if model.encoder else 2048)
+        work = Workload(model, task, precision, 1, 512 if model.encoder else 2048)
         framework = given.get("framework", "transformers" if work.trains else "vllm").lower()
         work = replace(work, framework=framework)
         settled = ("model", "task", "precision", "framework", "output_tokens")
@@ -212,6 +215,12 @@ class _Asked:
         chosen.setdefault("optimizer_fused", not work.on_transformers)
         work = replace(work, **chosen)
         return work if work.trains else self._with_lengths(work)
+
+    def _larger_batches(self, work: Workload) -> tuple[int, ...]:
+        if "micro_batch" in self.given or isinstance(work.model, Traced):
+            return ()
+        most = _MOST_TOKENS_A_BATCH // work.seq_len if work.trains else _MOST_REQUESTS
+        return tuple(2**power for power in range(8, 0, -1) if 2**power <= most)
 
     def _with_lengths(self, work: Workload) -> Workload:
         prompt, new = self.given.get("input_tokens"), self.given.get("output_tokens")

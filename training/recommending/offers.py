@@ -12,7 +12,7 @@ from django.utils import timezone
 
 from core import access
 from core.models import Team, User
-from fleet import catalogue, cheapest, quotes, specs
+from fleet import catalogue, cheapest, interruptions, quotes, specs
 from fleet.cloud import LINUX, TypeSpec
 from fleet.models import CloudAccount, Gpu, GpuState, HostStatus, LaunchProfile, Market
 from fleet.models.instances import PriceSource
@@ -156,6 +156,7 @@ def _own(user: User, team: Team | None) -> Iterator[Offer]:
         .with_state(now)
         .filter(state=GpuState.IDLE, suspect="", host__status=HostStatus.ATTACHED)
         .filter(host__drained_at=None, host__instance__asked_to="")
+        .exclude(host__instance__in=interruptions.under_way(now).values("instance"))
         .filter(Q(host__instance__attempt=None) | Q(host__instance__attempt__launch__run=""))
     )
     if team or user.role == access.Role.ML:

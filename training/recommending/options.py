@@ -161,6 +161,10 @@ class Option:
         """Once it is running."""
         return self._priced(self._busy_hours * 1e6 / self.question.amount)
 
+    @property
+    def requests_at_once(self) -> int:
+        return self.work.micro_batch * self.layout.copies
+
     @cached_property
     def requests_that_fit(self) -> int | None:
         """At once, each of the full length."""

@@ -10,11 +10,12 @@ from training.recommending.asking import Question
 from training.recommending.corrections import Experience
 from training.recommending.offers import Offer
 from training.recommending.options import Layout, Option
+from training.sizing import speed
 from training.sizing.hardware import GPUS_A_NODE, GpuSpec
 from training.sizing.workloads import Workload
 
 _NODES = (1, 2, 4, 8, 16, 32, 64)
-_NEARLY = 1.5
+_NEARLY, _FILLED_TO, _WORTH_SHARDING = 1.5, 0.9, 1.2
 _MOST_SUGGESTIONS = 3
 
 
@@ -157,8 +158,23 @@ class _Weighing:
         return self.experience.memory(layout.work, layout.gpu, layout.gpus).required_gib
 
     def _fitting(self, work: Workload, gpu: GpuSpec, nodes: int = 1) -> Layout | None:
-        layouts = self._layouts(work, gpu, nodes)
-        return next((one for one in layouts if self._required(one) <= gpu.memory_gib), None)
+        """The simplest that fits, unless a more sharded one is clearly faster."""
+        best, fastest = None, 0.0
+        for layout in self._layouts(work, gpu, nodes):
+            if self._required(layout) <= gpu.memory_gib:
+                layout = self._filled(layout)
+                if (pace := speed.estimate(layout.work, gpu, layout.gpus).per_gpu) > fastest:
+                    best, fastest = layout, pace * _WORTH_SHARDING
+        return best
+
+    def _filled(self, layout: Layout) -> Layout:
+        room = layout.gpu.memory_gib
+        limit = max(_FILLED_TO * room, (self._required(layout) + room) / 2)
+        for batch in self.question.larger_batches:
+            larger = replace(layout, work=replace(layout.work, micro_batch=batch))
+            if self._required(larger) < limit:
+                return larger
+        return layout
 
     def _options(self, layout: Layout) -> list[Option]:
         """The best on each market."""
@@ -187,14 +203,14 @@ class _Weighing:
         )
         rejection = Rejection(self.first, "memory", reason, needed)
 
-        def fits(changed: Workload) -> bool:
-            return self._required([*self._layouts(changed, gpu, 1)][-1]) <= gpu.memory_gib
+        def fits(trying: Workload) -> bool:
+            return self._required([*self._layouts(trying, gpu, 1)][-1]) <= gpu.memory_gib
 
         gpus = 1 if self.question.any_sharding else self.first.gpus  # then it is sharded already
         changes = remedies.smallest(work, gpus, fits, from_scratch=self.question.from_scratch)
-        layout = changes and self._fitting(remedies.applied(work, changes), gpu)
+        layout = changes and self._fitting(changed := remedies.applied(work, changes), gpu)
         if not layout or not (options := self._in_time(self._options(layout))):
             return rejection
         best = min(options, key=_order)
-        saved = needed - best.estimate.memory.required_gib
+        saved = needed - min(map(self._required, self._layouts(changed, gpu, 1)))
         return replace(rejection, remedy=Remedy(changes, best, saved))

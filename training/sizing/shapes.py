@@ -96,6 +96,7 @@ def _words(name: str) -> tuple[str, ...]:
 def typical(params: int) -> Shape:
     """A decoder in Llama 3's proportions, about 128 times as wide as it is deep."""
     heads = max(1, round((params * 10) ** (1 / 3) / 128))
+    heads = heads if heads < 8 else 8 * round(heads / 8)  # so that GPUs can share them out
     hidden = heads * 128
     one_layer = Shape(
         name=f"A typical {quantities.brief(params)} model",
