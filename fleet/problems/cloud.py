@@ -44,7 +44,9 @@ def failing_connections() -> Iterator[Item]:
 
 
 def interrupted_instances() -> Iterator[Item]:
-    for notice in interruptions.under_way(timezone.now()):
+    for notice in interruptions.under_way(timezone.now()).select_related(
+        "instance__attempt__launch"
+    ):
         title = f"AWS is reclaiming {notice.instance}"
         detail = (
             f"The spot instance will {notice.action or 'end'} at {notice.deadline:%H:%M:%S} UTC."

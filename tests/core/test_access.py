@@ -26,7 +26,7 @@ TABLE = [
     (USERS, USERS, "quotes launches launch health allocations interruptions interruption_banner"),
     (OPERATORS, OPERATORS, "new_launch cancel_launch launch_profiles start stop terminate"),
     (OPERATORS, OPERATORS, "withdraw"),
-    (USERS, USERS, "runs run run_labelled"),
+    (USERS, USERS, "runs run run_labelled recommend api:estimates api:recommendations"),
     (OPERATORS, OPERATORS, "new_run preview_run clone_run continue_run cancel_run run_log"),
     (USERS, OPERATORS, "api:runs-list api:runs-detail"),
     (USERS, OPERATORS, "api:runs-preview api:runs-clone api:runs-cancel"),

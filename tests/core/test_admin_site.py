@@ -170,6 +170,7 @@ def test_a_new_secret_is_shown_once_and_kept_nowhere(pages, model):
 
 def test_actions_are_audited(sample, pages, api):
     Team.objects.create(name="Spare")
+    Run.objects.update(secret_names=[])  # only its owner could clone those
     waiting, rack = Host.objects.get(name="claimant-1"), Host.objects.get(name="rack-1")
     for route in ("launches", "allocations"):
         api.post(f"/api/v1/{route}/", VALID[route])

@@ -72,7 +72,7 @@ def test_a_larger_fleet_takes_no_more_queries_to_operate(sample, pages):
     names += ["runs", "new_run"]
     few = {name: measure(name) for name in names}
     sample_data.build(2), sample_data.build(3)
-    assert {name: measure(name) for name in names} == few
+    assert [name for name in names if measure(name) > few[name]] == []
 
 
 def test_pages_are_not_cached_and_run_only_our_own_scripts(pages):

@@ -193,3 +193,21 @@ def test_it_syncs_without_touching_real_data_or_aws(demo, visitor, tripwire):
     real_files = {path.name: path.read_text() for path in demo.home.iterdir() if path.is_file()}
     assert real_files == REAL_DATA
     assert "Traceback" not in demo.log
+
+
+def test_a_researcher_goes_from_a_model_to_a_run_form_that_is_filled_in(visitor):
+    page = visitor.open("/recommend/")
+    page.get_by_label("Model").fill("llama 3.1 8b")
+    page.get_by_label("Task").select_option("Fine-tuning: LoRA")
+    page.get_by_text("More: precision").click()
+    page.get_by_label("Batch on each GPU").fill("16")
+    page.get_by_role("button", name="Recommend").click()
+
+    page.locator(".suggestion").first.get_by_role("link", name="Apply").click()
+    expect(page).to_have_url(re.compile(r"model=llama\+3.1\+8b&task=lora&.*grad_accum="))
+    expect(page.locator("#chart-frontier")).to_contain_text("Cheapest")
+    expect(page.locator("#chart-memory")).to_contain_text("Activations")
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+
+    page.locator("#best").get_by_role("link", name="Launch").click()
+    expect(page.get_by_label("It does the workload")).to_be_checked()

@@ -41,7 +41,7 @@ from fleet.sync import regions
 from fleet.telemetry import inbox
 from fleet.telemetry.protocol import CloudClaim, Enrollment
 from training import jobs, runs, uploads
-from training.models import Run
+from training.models import Prediction, Run
 from training.protocol import JobStatus, Poll, Stream
 from training.scheduling import scheduler
 
@@ -224,6 +224,8 @@ def _train(n, host, team, user):
     log, events = f"{RUN_OUTPUT}\n", f"{json.dumps(step)}\n"
     streams = {"log": Stream(0, len(log), log), "events": Stream(0, len(events), events)}
     jobs.answer(host, Poll(now_ms, jobs=[JobStatus(order.id, now_ms, 29500, **streams)]))
+    sizes = {"params": 10**9, "gpus": 1, "capacity_gib": 79, "predicted_gib": 20}
+    Prediction.objects.create(attempt=run.attempts.get(), kind="lora", gpu="H100-SXM", **sizes)
 
 
 def _enter_money(n, team, user):

@@ -22,6 +22,7 @@ from benchmarks.trace_error import (
     texts,
 )
 from gpuledger_torch import TraceError, trace
+from training.recommending import asking
 
 
 def mean(model, batch):
@@ -304,3 +305,11 @@ def test_torch_whose_private_modules_moved_fails_only_the_trace(monkeypatch):
 
     with pytest.raises(gpuledger_torch.TraceError, match="may not support torch"):
         gpuledger_torch.trace(linear, rows, mean)
+
+
+def test_the_recommender_accepts_a_printed_profile():
+    profile = trace(partial(ConvNet, 16, 3), pictures(8, 24), classify)
+
+    model = asking.read({"model": str(profile), "task": "training"}).work.model
+
+    assert vars(model).items() < json.loads(str(profile)).items()

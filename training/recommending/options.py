@@ -12,11 +12,11 @@ from training.recommending.corrections import Estimate, Experience
 from training.recommending.offers import Offer
 from training.sizing import memory, spot
 from training.sizing.hardware import GIB, GpuSpec
-from training.sizing.workloads import Workload
+from training.sizing.workloads import Traced, Workload
 
-SPREAD = (0.85, 1.4)
+_SPREAD = (0.85, 1.4)
 """How much shorter and longer a job may be. benchmarks/estimator_error.py checks it."""
-_ROUGH_SPREAD = (0.7, 1.8)
+_WIDE_SPREAD = (0.7, 1.8)
 _PRESSURES = ((0.5, "none"), (0.7, "light"), (0.9, "moderate"), (math.inf, "aggressive"))
 _BOOT_HOURS = _WAIT_FOR_A_REPLACEMENT_HOURS = 5 / 60
 _STORAGE_BYTES_AN_HOUR = 3600 * 500e6
@@ -25,6 +25,10 @@ _LEAST_SAVE_HOURS = 2 / 3600
 
 def pressure(needed: float, available: float) -> str:
     return next(level for under, level in _PRESSURES if needed / available < under)
+
+
+def spread(work: Workload) -> tuple[float, float]:
+    return _WIDE_SPREAD if work.rough or isinstance(work.model, Traced) else _SPREAD
 
 
 @dataclass(frozen=True)
@@ -124,9 +128,7 @@ class Option:
 
     @property
     def _spread(self) -> tuple[float, float]:
-        return (
-            _ROUGH_SPREAD if self.work.rough and not self.estimate.speed_correction.runs else SPREAD
-        )
+        return _SPREAD if self.estimate.speed_correction.runs else spread(self.work)
 
     @cached_property
     def hours(self) -> float:

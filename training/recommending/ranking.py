@@ -28,6 +28,10 @@ class Remedy:
     """Against the best option. It is negative where this would cost more."""
 
     @property
+    def alters_result(self) -> bool:
+        return any(change.alters_result for change in self.changes)
+
+    @property
     def advice(self) -> str:
         *first, last = (change.advice for change in self.changes)
         words = f"{', '.join(first)} and {last}" if first else last
@@ -100,7 +104,7 @@ def _suggestions(ranking: Ranking) -> list[Remedy]:
         if not (remedy := rejection.remedy):
             continue
         near = (rejection.required_gib or 0) <= _NEARLY * remedy.option.available_gib
-        alters = any(change.alters_result for change in remedy.changes)
+        alters = remedy.alters_result
         if not ranking.options or (remedy.saves and remedy.saves > 0 and (near or not alters)):
             found.append(((alters, len(remedy.changes), *_order(remedy.option)), remedy))
     by_advice: dict[str, Remedy] = {}
@@ -195,22 +199,34 @@ class _Weighing:
         deadline = self.question.deadline_hours
         return [option for option in options if not deadline or option.hours <= deadline]
 
+    def _least(self, work: Workload, gpu: GpuSpec, nodes: int) -> float:
+        return self._required([*self._layouts(work, gpu, nodes)][-1])
+
     def _too_small(self, gpu: GpuSpec) -> Rejection:
+        needed, counts = self._least(self.question.work, gpu, 1), self._node_counts(gpu)
+        has = gpu.memory_gib
+        reason = f"Not enough memory: it needs {needed:,.1f} GiB a GPU, and has {has:.1f}."
+        remedy = self._remedy(gpu, counts[:1])
+        if len(counts) > 1 and (not remedy or remedy.alters_result):
+            remedy = min(
+                filter(None, [remedy, self._remedy(gpu, counts)]),
+                key=lambda one: one.alters_result,
+                default=None,
+            )
+        return Rejection(self.first, "memory", reason, needed, remedy)
+
+    def _remedy(self, gpu: GpuSpec, node_counts: Sequence[int]) -> Remedy | None:
         work = self.question.work
-        needed = min(map(self._required, self._layouts(work, gpu, 1)))
-        reason = (
-            f"Not enough memory: it needs {needed:,.1f} GiB a GPU, and has {gpu.memory_gib:.1f}."
+        changes = remedies.smallest(
+            work,
+            1 if self.question.any_sharding else self.first.gpus,  # then it is sharded already
+            lambda trying: self._least(trying, gpu, node_counts[-1]) <= gpu.memory_gib,
+            from_scratch=self.question.from_scratch,
         )
-        rejection = Rejection(self.first, "memory", reason, needed)
-
-        def fits(trying: Workload) -> bool:
-            return self._required([*self._layouts(trying, gpu, 1)][-1]) <= gpu.memory_gib
-
-        gpus = 1 if self.question.any_sharding else self.first.gpus  # then it is sharded already
-        changes = remedies.smallest(work, gpus, fits, from_scratch=self.question.from_scratch)
-        layout = changes and self._fitting(changed := remedies.applied(work, changes), gpu)
-        if not layout or not (options := self._in_time(self._options(layout))):
-            return rejection
-        best = min(options, key=_order)
-        saved = needed - min(map(self._required, self._layouts(changed, gpu, 1)))
-        return replace(rejection, remedy=Remedy(changes, best, saved))
+        changed = remedies.applied(work, changes)
+        for nodes in node_counts if changes else ():
+            layout = self._fitting(changed, gpu, nodes)
+            if layout and (options := self._in_time(self._options(layout))):
+                saved = self._least(work, gpu, nodes) - self._least(changed, gpu, nodes)
+                return Remedy(changes, min(options, key=_order), saved)
+        return None

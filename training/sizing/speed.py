@@ -76,8 +76,11 @@ def _update_bytes(work: Workload) -> float:
 def _traced_pass(work: Workload, traced: Traced, gpu: GpuSpec) -> float:
     flops = traced.flops + traced.attention_flops * (1 / gpu.attention_share - 1)
     flops += traced.convolution_flops * (1 / _CONVOLUTION_SHARE - 1)
-    seconds = flops / kernels.flops(work, gpu) + traced.moved_bytes / kernels.bandwidth(gpu)
-    return kernels.launched(seconds * work.micro_batch / traced.micro_batch, traced.kernels)
+    # A trace does not see cuDNN change each image's layout, or plan each call.
+    moves, launches = (3, 2.5) if traced.convolution_flops > traced.flops / 20 else (1.5, 1)
+    seconds = flops / kernels.flops(work, gpu) + moves * traced.moved_bytes / kernels.bandwidth(gpu)
+    seconds *= work.micro_batch / traced.micro_batch
+    return kernels.launched(seconds, launches * traced.kernels)
 
 
 def _ring(gpu: GpuSpec, gpus: int) -> float:
