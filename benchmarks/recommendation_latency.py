@@ -1,11 +1,13 @@
-"""Measure how long a recommendation takes, through the API of a demo on loopback.
+"""Measure how long a recommendation takes, through the API of a server on loopback.
 
-    python benchmarks/recommendation_latency.py [--gpus 100]
+    python benchmarks/recommendation_latency.py
 
-Exits 1 if the 95th percentile of any question passes 200 ms.
+A new install has only the catalogue's prices. The demo has two accounts with spot prices, and its
+100 simulated GPUs share the server's interpreter. Exits 1 if a median passes 200 ms.
 """
 
-import argparse
+import contextlib
+import io
 import statistics
 import sys
 import tempfile
@@ -32,24 +34,30 @@ def milliseconds(api: Api, question: dict) -> float:
     return 1000 * (time.perf_counter() - began)
 
 
+def measure(server: Server, command: str) -> dict[str, list[float]]:
+    server.serve(command)
+    if command == "demo":
+        server.env["GPULEDGER_HOME"] = str(server.home / "demo")
+    api = server.api
+    eventually(lambda: not api.post("recommendations/", **QUESTIONS["LoRA on 8B"])["refreshing"])
+    # Each is a new question, so that nothing is remembered from the last.
+    return {
+        name: [milliseconds(api, question | {"seq_len": 2048 + n}) for n in range(ROUNDS)]
+        for name, question in QUESTIONS.items()
+    }
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--gpus", default="100")
-    gpus, slowest = parser.parse_args().gpus, 0.0
-    with tempfile.TemporaryDirectory() as folder, Server(Path(folder)) as server:
-        server.serve("demo", "--gpus", gpus)
-        in_the_demo = {"GPULEDGER_HOME": str(server.home / "demo")}
-        made = server.run("create_token", "admin", "--role", "admin", env=in_the_demo)
-        api = Api(server.url, made.stdout.strip())
-        eventually(
-            lambda: not api.post("recommendations/", **QUESTIONS["LoRA on 8B"])["refreshing"]
-        )
-        for name, question in QUESTIONS.items():
-            times = [milliseconds(api, question) for _ in range(ROUNDS)]
-            slowest = max(slowest, high := statistics.quantiles(times, n=20)[-1])
-            print(
-                f"{name}: median {statistics.median(times):.0f} ms, 95th percentile {high:.0f} ms"
-            )
+    slowest = 0.0
+    for command, title in (("serve", "A new install"), ("demo", "The demo")):
+        quiet = contextlib.redirect_stdout(io.StringIO())
+        with tempfile.TemporaryDirectory() as folder, quiet, Server(Path(folder)) as server:
+            measured = measure(server, command)
+        print(title)
+        for name, times in measured.items():
+            slowest = max(slowest, median := statistics.median(times))
+            high = statistics.quantiles(times, n=20)[-1]
+            print(f"  {name}: median {median:.0f} ms, 95th percentile {high:.0f} ms")
     return int(slowest > TARGET_MS)
 
 

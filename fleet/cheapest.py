@@ -1,15 +1,19 @@
 """The best price of many instance types at once, for comparing them."""
 
 from collections.abc import Collection, Iterator
+from fractions import Fraction
+from typing import Any
 
-from django.db.models import Max, OuterRef, Subquery
+from django.db.models import Max
 from django.utils import timezone
 
-from fleet import interruptions, quotes
+from core.periods import to_seconds
+from fleet import interruptions
 from fleet.cloud import LINUX, TypeSpec
-from fleet.models import CloudAccount, Market, Price, PriceKind
+from fleet.models import CloudAccount, Instance, Market, Price, PriceKind
 from fleet.models.instances import PriceNote
 from fleet.pricing.book import PriceBook
+from fleet.pricing.tariffs import Quote
 from fleet.quotes import Offer
 
 
@@ -17,26 +21,34 @@ def offers(
     account: CloudAccount, regions: Collection[str], types: Collection[TypeSpec]
 ) -> Iterator[Offer]:
     """In each region, on-demand and the cheapest spot zone, as the meter would charge them."""
-    prices = _in_force(account, regions, [spec.name for spec in types])
-    book, records = PriceBook.of_moment(timezone.now(), prices), interruptions.records(account)
-    spot = sorted((p for p in prices if p.kind == PriceKind.SPOT), key=lambda p: (p.amount, p.zone))
-    zones = {(price.region, price.sku): price.zone for price in reversed(spot)}
+    prices, now = _best_now(account, regions, [spec.name for spec in types]), timezone.now()
+    book, records = PriceBook.of_moment(now, prices), interruptions.records(account)
+    zones = {(p.region, p.sku): p.zone for p in prices if p.kind == PriceKind.SPOT}
+    imagined, second = Instance(account=account), to_seconds(now)
+
+    def quote(region: str, zone: str, name: str) -> Quote:
+        imagined.region, imagined.zone = region, zone
+        imagined.market = Market.SPOT if zone else Market.ON_DEMAND
+        return book.compute(imagined, name).at(second, started=second, gpus=Fraction(0))
+
     for region in regions:
         for spec in types:
-            full = quotes.price_now(book, account, region, "", spec.name, Market.ON_DEMAND)
+            full = quote(region, "", spec.name)
             # Another region's price is no sign that the type is sold in this one.
             if full.micros is not None and full.note != PriceNote.OTHER_REGION:
                 yield Offer(account, region, "", spec, Market.ON_DEMAND, full, full, None)
             if zone := zones.get((region, spec.name)):
-                quote = quotes.price_now(book, account, region, zone, spec.name, Market.SPOT)
-                seen = records.get((spec.name, zone))
-                yield Offer(account, region, zone, spec, Market.SPOT, quote, full, None, seen)
+                spot, seen = quote(region, zone, spec.name), records.get((spec.name, zone))
+                yield Offer(account, region, zone, spec, Market.SPOT, spot, full, None, seen)
 
 
-def _in_force(account: CloudAccount, regions: Collection[str], names: list[str]) -> list[Price]:
+def _best_now(account: CloudAccount, regions: Collection[str], names: list[str]) -> list[Any]:
+    """Of each type in each region, the on-demand price and the cheapest zone's spot price."""
+    known = Price.objects.filter(account=account, region__in=regions, sku__in=names, platform=LINUX)
     product = ("region", "sku", "kind", "zone")
-    known = Price.objects.filter(account=account, platform=LINUX, since__lte=timezone.now())
-    same = known.filter(**{name: OuterRef(name) for name in product})
-    newest = known.filter(region__in=regions, sku__in=names).values(*product).annotate(Max("since"))
-    ids = newest.annotate(row=Subquery(same.order_by("-since").values("pk")[:1]))
-    return list(Price.objects.filter(pk__in=[found["row"] for found in ids]))
+    past = known.filter(since__lte=timezone.now())
+    newest = set(past.values_list(*product).annotate(Max("since")))
+    rows = known.filter(since__in={row[-1] for row in newest}).order_by("-amount", "-zone")
+    columns = (*product, "since", "amount", "account_id", "platform")
+    best = {row[:3]: row for row in rows.values_list(*columns, named=True) if row[:5] in newest}
+    return list(best.values())

@@ -1,6 +1,7 @@
 """What `serve` and `demo` share: claim the port and the data folder, migrate, and run."""
 
 import fcntl
+import gc
 import os
 import signal
 import socket
@@ -15,6 +16,7 @@ import uvicorn
 from django.conf import settings
 from django.core.management import CommandError, call_command
 from django.db import DatabaseError, InterfaceError, connection
+from django.urls import get_resolver
 from django.utils import timezone
 
 from core import heartbeats, leases
@@ -86,6 +88,10 @@ def _beat() -> None:
 def run(listener: socket.socket) -> NoReturn:
     from gpuledger.asgi import application
 
+    # What start-up made lives for good, and scanning it again would pause a request for 100 ms.
+    get_resolver().check()
+    gc.collect()
+    gc.freeze()
     threading.Thread(target=_beat, name="heartbeat", daemon=True).start()
     if settings.GPULEDGER_EMBEDDED:
         leases.release_all()

@@ -262,9 +262,9 @@ def _flatten(body: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 def as_body(work: Workload) -> dict[str, Any]:
     """What to ask to get this workload back, leaving out what would be assumed anyway."""
-    body = {"model": models_given.briefly(work.model), "task": work.task}
-    body["framework"] = work.framework
-    assumed = read(body).work
+    body: dict[str, Any] = {"model": work.model, "task": work.task, "framework": work.framework}
+    assumed = _Asked(body).question().work
+    body["model"] = models_given.briefly(work.model)
     changed = [name for name in _WORKLOAD if getattr(work, name) != getattr(assumed, name)]
     always = ["precision", "micro_batch", "seq_len", "sharding"]
     always += [] if work.trains else ["output_tokens"]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
+from typing import NamedTuple
 
 from core.money import to_dollars
 from training.models import RunMarket
@@ -21,6 +22,7 @@ _PRESSURES = ((0.5, "none"), (0.7, "light"), (0.9, "moderate"), (math.inf, "aggr
 _BOOT_HOURS = _WAIT_FOR_A_REPLACEMENT_HOURS = 5 / 60
 _STORAGE_BYTES_AN_HOUR = 3600 * 500e6
 _LEAST_SAVE_HOURS = 2 / 3600
+_MOST_REQUESTS = 2**20
 
 
 def pressure(needed: float, available: float) -> str:
@@ -31,8 +33,7 @@ def spread(work: Workload) -> tuple[float, float]:
     return _WIDE_SPREAD if work.rough or isinstance(work.model, Traced) else _SPREAD
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """How a workload is laid over some GPUs."""
 
     work: Workload
@@ -41,6 +42,11 @@ class Layout:
     """That train together, or that serve one copy of the model."""
     copies: int = 1
     nodes: int = 1
+
+    def fits_in_ram_of(self, offer: Offer) -> bool:
+        """A checkpoint is copied to main memory before it is written."""
+        wanted = memory.checkpoint_bytes(self.work) / self.nodes + 4 * GIB
+        return not offer.machine or offer.machine.memory_mib * 2**20 >= wanted
 
 
 @dataclass(frozen=True)
@@ -172,22 +178,19 @@ class Option:
         """At once, each of the full length."""
         if self.work.trains:
             return None
-        fitting, too_many = self.work.micro_batch, 2**20
+        room, fitting, too_many = self.available_gib, self.work.micro_batch, _MOST_REQUESTS + 1
+        if each := self.estimate.memory.parts.cache / fitting / GIB:
+            too_many = min(too_many, int(room / each) + 1)  # their caches alone would fill it
         while too_many - fitting > 1:
-            trying = min(4 * fitting, (fitting + too_many) // 2)
-            work = replace(self.work, micro_batch=trying)
-            needed = self.experience.memory(work, self.layout.gpu, self.layout.gpus).required_gib
-            fitting, too_many = (
-                (trying, too_many) if needed <= self.available_gib else (fitting, trying)
-            )
+            trying = replace(self.work, micro_batch=(fitting + too_many) // 2)
+            if (
+                self.experience.memory(trying, self.layout.gpu, self.layout.gpus).required_gib
+                > room
+            ):
+                too_many = trying.micro_batch
+            else:
+                fitting = trying.micro_batch
         return fitting * self.layout.copies
-
-    @property
-    def short_of_ram(self) -> bool:
-        """A checkpoint is copied to main memory, and weights load through it."""
-        machine = self.offer.machine
-        wanted = memory.checkpoint_bytes(self.work) / self.layout.nodes + 4 * GIB
-        return bool(machine and machine.memory_mib * 2**20 < wanted)
 
     @property
     def cautions(self) -> list[str]:
@@ -202,7 +205,9 @@ class Option:
             "CheckpointManager cannot save sharded state. Use torch.distributed.checkpoint.": (
                 work.sharding.startswith("zero")
             ),
-            "Its main memory may not hold a copy of a checkpoint.": self.short_of_ram,
+            "Its main memory may not hold a copy of a checkpoint.": not self.layout.fits_in_ram_of(
+                offer
+            ),
             "Its processor is Arm, so your packages need Arm builds.": (
                 offer.machine and offer.machine.architecture != "x86_64"
             ),

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import lru_cache
+from typing import Any
 
 from training.recommending import remedies
 from training.recommending.asking import Question
@@ -16,7 +18,7 @@ from training.sizing.workloads import Workload
 
 _NODES = (1, 2, 4, 8, 16, 32, 64)
 _NEARLY, _FILLED_TO, _WORTH_SHARDING = 1.5, 0.9, 1.2
-_MOST_SUGGESTIONS = 3
+_MOST_SUGGESTIONS = _POOLS_WEIGHED = 3
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,11 @@ def rank(question: Question, offers: Sequence[Offer], experience: Experience) ->
     return ranking
 
 
+@lru_cache(maxsize=1024)  # every GPU model tries the same few
+def _with(work: Workload, **changes: Any) -> Workload:
+    return replace(work, **changes)
+
+
 def _order(option: Option) -> tuple[object, ...]:
     return (option.total_cost is None, option.total_cost, option.hours, not option.offer.takes_runs)
 
@@ -152,11 +159,11 @@ class _Weighing:
         if work.trains:
             ways = ["none"] if gpus == 1 else [work.sharding]
             ways += ["zero1", "zero3"][work.adapts :] if free and gpus > 1 else []
-            yield from (Layout(replace(work, sharding=way), gpu, gpus, 1, nodes) for way in ways)
+            yield from (Layout(_with(work, sharding=way), gpu, gpus, 1, nodes) for way in ways)
             return
         splits = [n for n in (1, 2, 4, 8) if gpus % n == 0 and work.shape.heads % n == 0]
         for n in splits if free else splits[-1:] if work.sharding == "tensor" else [1]:
-            yield Layout(replace(work, sharding="tensor" if n > 1 else "none"), gpu, n, gpus // n)
+            yield Layout(_with(work, sharding="tensor" if n > 1 else "none"), gpu, n, gpus // n)
 
     def _required(self, layout: Layout) -> float:
         return self.experience.memory(layout.work, layout.gpu, layout.gpus).required_gib
@@ -175,7 +182,7 @@ class _Weighing:
         room = layout.gpu.memory_gib
         limit = max(_FILLED_TO * room, (self._required(layout) + room) / 2)
         for batch in self.question.larger_batches:
-            larger = replace(layout, work=replace(layout.work, micro_batch=batch))
+            larger = layout._replace(work=_with(layout.work, micro_batch=batch))
             if self._required(larger) < limit:
                 return larger
         return layout
@@ -185,15 +192,21 @@ class _Weighing:
         estimate = self.experience.estimate(layout.work, layout.gpu, layout.gpus)
         by_market = defaultdict(list)
         for offer in self.offers:
-            if not offer.machine or (
-                offer.hourly_micros is not None and (offer.machine.efa or layout.nodes == 1)
+            machine = offer.machine
+            if not machine or (
+                offer.hourly_micros is not None and (machine.efa or layout.nodes == 1)
             ):
-                option = Option(self.question, offer, layout, estimate, self.experience)
-                by_market[offer.market, offer.takes_runs].append(option)
-        return [
-            min(options, key=lambda option: (option.short_of_ram, *_order(option)))
-            for options in by_market.values()
-        ]
+                by_market[offer.market, offer.takes_runs].append(offer)
+        found = []
+        for offers in by_market.values():
+            roomy = [offer for offer in offers if layout.fits_in_ram_of(offer)] or offers
+            # A spot pool that is seldom interrupted can beat a slightly cheaper one.
+            close = roomy[: _POOLS_WEIGHED if roomy[0].zone else 1]
+            options = (
+                Option(self.question, one, layout, estimate, self.experience) for one in close
+            )
+            found.append(min(options, key=_order))
+        return found
 
     def _in_time(self, options: list[Option]) -> list[Option]:
         deadline = self.question.deadline_hours

@@ -1,6 +1,7 @@
 """A workload's peak memory on each GPU, from the tensors that are alive at its worst moment."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from training.sizing import activations
 from training.sizing.hardware import GIB, GPUS_A_NODE
@@ -68,24 +69,31 @@ class _Course:
 
 def estimate(work: Workload, gpus: int, capacity_gib: float) -> Memory:
     """`gpus` share the model if it is sharded."""
+    course, peak, held, needed = _on_any_card(work, gpus)
+    outside = CONTEXT_GIB + _NCCL_GIB * (gpus > 1)
+    reserved = max(held, min(held + course.stranded / GIB, capacity_gib - outside))
+    wanted = max(reserved, course.on_older_code / GIB) * _MARGIN_ON_STATE + outside
+    required = max(needed + outside, min(wanted, capacity_gib))
+    return Memory(peak, peak.total / GIB, reserved, required)
+
+
+@lru_cache(maxsize=1024)  # a recommendation asks the same of every GPU model
+def _on_any_card(work: Workload, gpus: int) -> tuple[_Course, Parts, float, float]:
+    """The step, its peak, and the GiB that the allocator holds, and that we allow for."""
     if isinstance(work.model, Traced):
         course = _traced(work, work.model, gpus)
     else:
         course = _training(work, gpus) if work.trains else _inference(work, gpus)
     peak = max(course.moments, key=lambda parts: parts.total)
-    peak = replace(peak, working=peak.working + _WORKSPACE)
-    outside = CONTEXT_GIB + _NCCL_GIB * (gpus > 1)
+    sizes = [(parts.state, parts.total - parts.state) for parts in course.moments]
 
-    def worst(on_state: float, on_the_rest: float) -> float:
-        sizes = (on_state * p.state + on_the_rest * (p.total - p.state) for p in course.moments)
-        return (max(sizes) + _WORKSPACE) / GIB
+    def worst(on_state: float, on_rest: float) -> float:
+        return (max(on_state * state + on_rest * rest for state, rest in sizes) + _WORKSPACE) / GIB
 
     churns = work.activation_checkpointing == "full" and not work.compile
     held = worst(_HELD_FOR_STATE if work.trains else 1, _HELD_IF_RECOMPUTING if churns else _HELD)
-    reserved = max(held, min(held + course.stranded / GIB, capacity_gib - outside))
-    needed = worst(_MARGIN_ON_STATE, _MARGIN_IF_RECOMPUTING if churns else _MARGIN) + outside
-    wanted = max(reserved, course.on_older_code / GIB) * _MARGIN_ON_STATE + outside
-    return Memory(peak, peak.total / GIB, reserved, max(needed, min(wanted, capacity_gib)))
+    needed = worst(_MARGIN_ON_STATE, _MARGIN_IF_RECOMPUTING if churns else _MARGIN)
+    return course, replace(peak, working=peak.working + _WORKSPACE), held, needed
 
 
 def checkpoint_bytes(work: Workload) -> float:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from training.sizing.shapes import PARTS, Shape
 
@@ -99,12 +100,12 @@ class Workload:
         counts_tokens = isinstance(self.model, Shape) or self.model.tokens_per_sample
         return "tokens" if counts_tokens else "samples"
 
-    @property
+    @cached_property
     def serving_engine(self) -> bool:
         """It sets its cache aside once, and replays captured kernels."""
         return any(name in self.framework for name in _SERVING_ENGINES)
 
-    @property
+    @cached_property
     def on_transformers(self) -> bool:
         native = any(name in self.framework for name in _NATIVE_TRAINERS)
         return not native and not self.serving_engine
@@ -153,20 +154,20 @@ class Workload:
         """Of one weight in the embedding or the head, which are never quantized."""
         return (4 if self.kbit_fp32_upcast else 2) if self.quantized else self.matrix_bytes
 
-    @property
+    @cached_property
     def weights_bytes(self) -> float:
         if isinstance(self.model, Traced):
             return self.model.weights_bytes
         tables = self.model.embedding_params
         return (self.model.params - tables) * self.matrix_bytes + tables * self.table_bytes
 
-    @property
+    @cached_property
     def adapted_matrices(self) -> list[tuple[int, int]]:
         """Of one layer."""
         parts = self.lora_targets if self.adapts else ()
         return [matrix for part in parts for matrix in self.shape.matrices(part)]
 
-    @property
+    @cached_property
     def trained_params(self) -> int:
         if isinstance(self.model, Traced):
             return self.model.trainable_params
