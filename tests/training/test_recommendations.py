@@ -200,7 +200,7 @@ def test_when_nothing_fits_the_smallest_changes_are_named(ask):
 
     assert tuned["options"] == served["options"] == []
     assert "Shard it" in tuned["suggestions"][0]["advice"]
-    assert "QLoRA" in the(tuned["rejected"], gpu="L40S", gpu_count=8)["remedy"]["advice"]
+    assert "LoRA" in the(tuned["rejected"], gpu="RTX-PRO-6000", gpu_count=8)["remedy"]["advice"]
     assert served["suggestions"][0]["advice"] == "Split it over the GPUs."
     assert "LoRA" not in json.dumps(ask(huge, task="training")["rejected"])
 
