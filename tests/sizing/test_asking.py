@@ -67,7 +67,7 @@ def test_a_typical_shape_has_about_the_parameters_asked_for(params):
     ],
 )
 def test_a_config_gives_the_models_real_size(config, params, active):
-    pasted = "\ufeff" + json.dumps(config, indent=2).replace("\n", "\r\n")
+    pasted = f"\ufeff```json\n{json.dumps(config, indent=2)}\n```".replace("\n", "\r\n")
     model = ask(pasted).work.model
     assert (model.params, model.active_params) == pytest.approx((params, active), rel=0.01)
     assert model == ask(config).work.model
@@ -79,6 +79,8 @@ def test_a_config_gives_the_models_real_size(config, params, active):
         ({"model": ""}, "model", "Give a name"),
         ({"model": "banana"}, "model", "not a model that we know"),
         ({"model": "Lama-3.1-8B"}, "model", "Did you mean Llama-3.1-8B"),
+        ({"model": "Qwen3-1.7B"}, "model", "Try 1.7B"),
+        ({"task": "lora", "lora_rank": 0}, "lora_rank", "at least 1"),
         ({"model": "7"}, "model", "write 7B"),
         ({"model": "-7B"}, "model", "not a model"),
         ({"model": "1e30"}, "model", "between 1M and 10T"),
@@ -121,3 +123,23 @@ def test_samples_are_sequences_and_the_usual_amount_is_stated():
     assert ask(samples=1000, seq_len=512).amount == 512_000
     assert ask(task="training").amount == 140 * 10**9
     assert "140B tokens" in ask(task="training").assumptions[-1]
+
+
+def test_other_tools_spellings_and_unused_settings_are_understood():
+    theirs = {"optimizer": "adamw_torch", "precision": "bfloat16", "flash_attention": "sdpa"}
+    unused = {"lora_targets": [], "loss": None}
+    assert ask(**theirs, **unused).work == ask(precision="bf16").work
+
+
+@pytest.mark.parametrize(
+    ("task", "framework", "engine", "transformers"),
+    [
+        ("inference", "TensorRT-LLM 0.9", True, False),
+        ("inference", "hf-minimal", False, True),
+        ("lora", "transformers (pytorch 2.3)", False, True),
+        ("full", "tensorflow2", False, False),
+    ],
+)
+def test_a_framework_is_known_by_whole_words(task, framework, engine, transformers):
+    work = ask(task=task, framework=framework).work
+    assert (work.serving_engine, work.on_transformers) == (engine, transformers)

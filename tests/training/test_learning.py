@@ -1,5 +1,7 @@
 import pytest
 
+from training.models import Run
+
 WORKLOAD = {"model": "Llama-3.1-8B", "task": "lora", "micro_batch": 1}
 
 
@@ -44,7 +46,7 @@ def test_like_workloads_are_corrected_and_say_so(world, train, estimate):
     after = estimate()
     assert after["required_gib"] == pytest.approx(50, abs=0.01)
     assert 1.5 < before["tokens_per_s_per_gpu"] / after["tokens_per_s_per_gpu"] < 2
-    assert after["corrections"][1] == "Speed is corrected by -37%, from 1 like run of yours."
+    assert after["corrections"][1] == "Speed is corrected by -37%, from 1 like run."
     assert len(estimate(model="Mistral-7B", micro_batch=2)["corrections"]) == 2
     assert [text[:6] for text in estimate(gpu="L40S")["corrections"]] == ["Memory"]
     assert estimate(task="qlora") == unlike
@@ -60,17 +62,31 @@ def test_corrections_do_not_compound(train, estimate):
     assert 1.8 < estimate()["step_seconds"] / usual < 2
 
 
-def test_memory_is_lowered_only_with_care(train, estimate):
+def test_only_what_is_not_state_is_lowered_and_by_at_most_a_fifth(train, estimate):
     before = estimate()
     train(gib=20, step_seconds=before["step_seconds"])
-    assert estimate()["required_gib"] == pytest.approx(0.8 * before["required_gib"], 1e-3)
+
+    after = estimate()
+    assert after["memory_gib"]["weights"] == before["memory_gib"]["weights"]
+    assert after["memory_gib"]["logits"] == pytest.approx(
+        0.8 * before["memory_gib"]["logits"], 1e-3
+    )
+    assert 0.85 < after["required_gib"] / before["required_gib"] < 1
 
 
-def test_a_gpu_that_ran_out_of_memory_is_not_recommended_again(train, estimate):
-    train(gib=36, step_seconds=0.3)
-    train(gib=36, step_seconds=0.3)
+def test_running_out_of_memory_raises_the_estimate_until_a_run_succeeds(train, estimate):
+    before = estimate()
     train(gib=30, step_seconds=0.3, steps=0, ending=("out_of_memory", 1, "CUDA out of memory"))
-    assert not estimate()["fits"]
+    assert estimate()["peak_reserved_gib"] == pytest.approx(1.5 * before["peak_reserved_gib"], 1e-3)
+    train(gib=38, step_seconds=0.3)
+    assert estimate()["required_gib"] == before["required_gib"]
+
+
+def test_a_workload_that_can_no_longer_be_read_does_not_hold_its_run_up(runs):
+    run = runs.submit(workload=WORKLOAD)
+    Run.objects.update(workload={"model": "Forgotten-7", "task": "lora"})
+    runs.host(), runs.work()
+    assert runs.state(run) == "running"
 
 
 def test_a_script_that_did_something_else_or_failed_early_teaches_nothing(train, estimate):

@@ -259,8 +259,25 @@ def test_launch_opens_the_run_form_filled_in(pages, page_as, cloud, ask):
     pages.post("/runs/new/", values_in(form) | {"name": "tune", "command": "python tune.py"})
 
     run, best = Run.objects.get(), ask(team="vision", tokens="50B")["options"][0]
-    assert (run.instance_types, run.gpus) == ([best["instance_type"]], best["gpu_count"])
+    assert (run.instance_types[0], run.gpus) == (best["instance_type"], best["gpu_count"])
     assert (run.market, run.team.name, run.profile.name) == (best["market"], "vision", "default")
     assert run.workload == best["run"]["workload"]
     assert run.max_hours > best["hours_range"][1] > 24
     assert "/runs/new/" not in page_as("viewer").get("/recommend/", SMALL).text
+
+
+def test_a_region_that_no_profile_reaches_is_priced_but_not_launched(cloud, ask):
+    best = ask(region="us-west-2")["options"][0]
+    assert (best["region"], best["run"]) == ("us-west-2", None)
+    assert "None of your launch profiles reaches us-west-2." in best["cautions"]
+
+
+def test_several_nodes_warn_of_a_profile_without_efa(cloud, ask):
+    best = ask({"model": "Llama-3.1-70B", "task": "full"})["options"][0]
+    assert (best["nodes"] > 1, "EFA" in " ".join(best["cautions"])) == (True, True)
+
+
+def test_a_spot_run_may_fall_back_on_other_sizes_with_the_same_gpus(world, cloud, ask):
+    cloud.spot_price("g5.2xlarge", "0.45"), ask(), world.work()
+    spot = the(ask(micro_batch=1)["options"], gpu="A10G", gpu_count=1, market="spot")
+    assert spot["run"]["instance_types"] == ["g5.xlarge", "g5.2xlarge"]

@@ -187,6 +187,22 @@ def test_a_run_whose_gpu_is_taken_back_saves_and_moves(runs):
     assert second.jobs
 
 
+def test_a_short_silence_does_not_make_a_run_abandon_its_only_checkpoints(runs):
+    first, second = runs.host("first"), runs.host("second")
+    run = runs.start(max_restarts=1)
+    first.job.save(500)
+    first.job.exit("failed", 1)
+    first.utilization = [90]
+    runs.work(20)
+
+    first.online = False
+    runs.work(60)
+    assert runs.get(run)["reason"] == "It waits for first, which has its checkpoints."
+
+    runs.work(120)
+    assert second.job.spec["expected_step"] == 0
+
+
 def test_a_run_waits_for_the_busy_host_that_has_its_only_checkpoints(runs):
     first, second = runs.host("first"), runs.host("second")
     run = runs.start(max_restarts=1)

@@ -118,14 +118,16 @@ class OptionShape(_Offered, _Estimated):
     checkpoint_every_steps = IntegerField(allow_null=True)
     cautions = ListField(child=CharField())
     budget_left = serializers.SerializerMethodField()
-    run = serializers.SerializerMethodField(help_text="For runs/, with a name and a command.")
+    run = serializers.SerializerMethodField(
+        help_text="For runs/, with a name and a command. Null if it cannot be launched."
+    )
 
     @extend_schema_field(Money(allow_null=True))
     def get_budget_left(self, option: Option) -> Any:
         left = self.context["advice"].budget_left(option)
         return None if left is None else Money().to_representation(left)
 
-    def get_run(self, option: Option) -> dict[str, Any]:
+    def get_run(self, option: Option) -> dict[str, Any] | None:
         advice: Advice = self.context["advice"]
         return advice.run_fields(option)
 

@@ -1,6 +1,7 @@
 """Estimates and recommendations. They store nothing, so anyone who may read may ask."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 from django.core.exceptions import ValidationError
@@ -83,7 +84,11 @@ class Estimates(_Asking):
     def post(self, request: Request) -> Response:
         """Memory and speed on some GPUs. For inference, several split one copy of the model."""
         question, on = self.read(_OnGpus)
-        found = advice.estimate(question, on["gpu"], on["gpu_count"] or 1)
+        gpus = on["gpu_count"] or 1
+        if gpus > 1 and not question.work.trains:
+            question = replace(question, work=replace(question.work, sharding="tensor"))
+            question.assumptions.append(f"One copy of the model is split over the {gpus} GPUs.")
+        found = advice.estimate(question, on["gpu"], gpus)
         return Response(advice_shapes.estimate_answer(question, on["gpu"], found))
 
 

@@ -143,6 +143,7 @@ class RunForm(Form, RunFields):
             "upload": self._chosen("upload"),
             "resume_from": self._chosen("resume_from"),
             "workload": (workload := self._chosen("workload")) and json.dumps(workload),
+            "described": workload,
             "retype_secrets": self.is_bound and self.data.get("secrets", "").strip(),
         }
 

@@ -85,7 +85,7 @@ class AdviceForm(asking.WorkloadForm):
             if (value := self.data.get(name, "").strip()) not in ("", _USUAL.get(name))
         }
         if isinstance(model := self.cleaned_data["model"], shapes.Shape | Traced):
-            pasted = found["model"].lstrip("\ufeff").startswith("{")
+            pasted = "{" in found["model"]
             found["model"] = models_given.briefly(model) if pasted else found["model"]
         return found
 
@@ -142,8 +142,8 @@ def _answer(request: Request, form: AdviceForm, found: Advice) -> dict[str, Any]
     may_launch = access.allows(request.user, Can.OPERATE)
 
     def row(option: Option) -> Row:
-        url = f"{reverse('new_run')}?{_query(found.run_fields(option))}"
-        url = url if may_launch and option.offer.takes_runs else ""
+        fields = found.run_fields(option)
+        url = f"{reverse('new_run')}?{_query(fields)}" if fields and may_launch else ""
         return Row(option, ranking.on_frontier(option), found.budget_left(option), url)
 
     def changed(remedy: Remedy | None) -> str:

@@ -36,21 +36,26 @@ class Advice:
             return None
         return self.budget.remaining - option.total_cost
 
-    def run_fields(self, option: Option) -> dict[str, Any]:
+    def run_fields(self, option: Option) -> dict[str, Any] | None:
         """For `runs/` or the run form, which then lack only a name and a command."""
         offer = option.offer
+        if offer.out_of_reach or not offer.takes_runs:
+            return None
         fields: dict[str, Any] = {"gpus": offer.gpus, "nodes": option.layout.nodes}
         fields["market"] = str(offer.market)
         if offer.machine:
-            fields["instance_types"] = [offer.name]
+            fields["instance_types"] = [offer.name, *option.fallbacks]
         else:
             fields["gpu_model"] = offer.gpu_model
         if not option.work.trains and offer.gpus > 1:
-            fields["processes_per_node"] = option.layout.copies
+            fields["processes_per_node"] = 1  # a server starts its own workers
         # The usual cap would cut a long job short.
         hours = math.ceil(1.25 * option.hours_range[1])
         fields["max_hours"] = min(_LONGEST_CAP_HOURS, max(_USUAL_CAP_HOURS, hours))
-        named = {"team": self.team and self.team.name, "profile": offer.profile}
+        named = {
+            "team": self.team and self.team.name,
+            "profile": offer.profile and offer.profile.name,
+        }
         fields |= {name: value for name, value in named.items() if value}
         return fields | {"workload": asking.as_body(option.work)}
 

@@ -44,8 +44,13 @@ OPTIMIZERS |= {"adafactor": "Adafactor", "lion": "Lion", "lamb": "LAMB"}
 LOSSES = {"plain": "Plain, on fp32 logits", "plain_bf16": "Plain, on 16-bit logits"}
 LOSSES |= {"compiled": "Compiled", "chunked": "Chunked", "fused": "Fused with the head"}
 _FULL = ("fine_tuning", "finetuning", "fine_tune", "finetune")
-_ADAM = {"adam": "adamw", "paged_adamw": "adamw", "adam8bit": "adamw8bit"}
-_ADAM |= dict.fromkeys(["adamw_8bit", "paged_adamw8bit", "paged_adamw_8bit"], "adamw8bit")
+_ADAM = dict.fromkeys(["adam", "adamw_torch", "adamw_torch_fused", "paged_adamw"], "adamw")
+_ADAM |= dict.fromkeys(
+    ["adam8bit", "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"], "adamw8bit"
+)
+_ADAM |= {"paged_adamw_32bit": "adamw", "paged_adamw8bit": "adamw8bit", "none": ""}
+_DTYPES = {"bfloat16": "bf16", "float16": "fp16"}
+_OTHER_PRECISIONS = _DTYPES | {"float32": "fp32", "nf4": "int4", "awq": "int4", "auto": ""}
 _USUAL_PRECISION = {"full": "amp", "lora": "bf16", "qlora": "int4", "inference": "bf16"}
 _FILE_BYTES = {"int4": 0.55, "int8": 1, "fp8": 1}
 _WORKLOAD = [one.name for one in fields_of(Workload)]
@@ -90,7 +95,9 @@ class WorkloadForm(forms.Form):
         dict.fromkeys(_FULL, "full") | dict.fromkeys(["train", "pretraining"], "training"),
         required=True,
     )
-    precision = Choice("Precision", _with_default("Usual for the task", PRECISIONS), {"auto": ""})
+    precision = Choice(
+        "Precision", _with_default("Usual for the task", PRECISIONS), _OTHER_PRECISIONS
+    )
     optimizer = Choice("Optimizer", OPTIMIZERS, _ADAM)
     micro_batch = Count("Batch on each GPU", 2**20)
     seq_len = Count("Sequence length", 2**24)
@@ -103,20 +110,20 @@ class WorkloadForm(forms.Form):
     sharding = Choice(
         "Sharding",
         _with_default("As needed", SHARDINGS),
-        {"auto": "", "ddp": "none", "fsdp": "zero3"},
+        {"auto": "", "ddp": "none", "fsdp": "zero3", "tp": "tensor"},
     )
-    loss = Choice("Loss", LOSSES)
-    compile = Switch("Compiled")
+    loss = Choice("Loss", LOSSES, {"liger": "fused", "none": ""})
+    compile = Switch("Compiled", ["max_autotune", "reduce_overhead", "default"])
     framework = Text("Framework")
-    lora_rank = Count("LoRA rank", 4096)
+    lora_rank = Count("LoRA rank", 4096, least=0)
     lora_targets = LoraTargets(label="LoRA targets", required=False)
     lora_dropout = Amount("LoRA dropout", 0, 1)
     dropout = Amount("Dropout", 0, 1)
     input_tokens = Count("Prompt tokens", 2**24, least=0)
     output_tokens = Count("New tokens a request", 2**24, least=0)
-    half_dtype = Choice("16-bit type", {"bf16": "bf16", "fp16": "fp16"})
+    half_dtype = Choice("16-bit type", {"bf16": "bf16", "fp16": "fp16"}, _DTYPES)
     encoder = Switch("An encoder")
-    flash_attention = Switch("Fused attention")
+    flash_attention = Switch("Fused attention", ["sdpa", "2", "3", "flash_attention_2"])
     optimizer_fused = Switch("Fused optimizer")
     optimizer_in_backward = Switch("Optimizer in the backward pass")
     activation_offload = Switch("Activations offloaded")
@@ -205,10 +212,14 @@ class _Asked:
         precision = given.get("precision", _USUAL_PRECISION[task])
         if precision in ("int4", "int8") and task == "full":
             raise ValidationError({"precision": "Quantized weights cannot be trained. Use QLoRA."})
+        if task in ("lora", "qlora") and given.get("lora_rank") == 0:
+            raise ValidationError({"lora_rank": "LoRA needs a rank of at least 1."})
         if task == "qlora" and precision != "int8":
             precision = "int4"  # any other names the arithmetic
         work = Workload(model, task, precision, 1, 512 if model.encoder else 2048)
-        framework = given.get("framework", "transformers" if work.trains else "vllm").lower()
+        framework = given.get(
+            "framework", "transformers" if work.trains or model.encoder else "vllm"
+        ).lower()
         work = replace(work, framework=framework)
         settled = ("model", "task", "precision", "framework", "output_tokens")
         chosen = {name: given[name] for name in _WORKLOAD if name in given and name not in settled}

@@ -3,6 +3,8 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
+from operator import itemgetter
 
 from training.sizing import memory, speed
 from training.sizing.hardware import GpuSpec
@@ -12,7 +14,7 @@ _NEWEST = 5
 # Further off than this, the script was doing something other than what was described.
 _MEMORY_DOUBT, _SPEED_DOUBT = 3, 6
 # Running out of memory is worse than wasting some.
-_LEAST_MEMORY = 0.8
+_LEAST_MEMORY, _MOST_FOR_A_FAILURE = 0.8, 1.5
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Estimate:
         found = (("Memory", self.memory_correction), ("Speed", self.speed_correction))
         return [
             f"{what} is corrected by {one.factor - 1:+.0%}, from {one.runs} like "
-            f"run{'s' * (one.runs > 1)} of yours."
+            f"run{'s' * (one.runs > 1)}."
             for what, one in found
             if one.runs
         ]
@@ -68,12 +70,16 @@ class Experience:
         factor = self._memory_correction(work).factor
         if factor == 1:
             return found
-        reserved = found.reserved_gib * factor
-        # What was measured needs no margin, or a GPU that ran it would be said not to fit it.
-        required = max(found.required_gib * min(1, factor), reserved + memory.CONTEXT_GIB)
-        return memory.Memory(
-            found.parts.scaled(factor), found.allocated_gib * factor, reserved, required
-        )
+        parts = found.parts.scaled(factor)
+        if factor < 1:
+            spared = (1 - factor) * (found.allocated_gib - found.state_gib)
+            reserved, required = found.reserved_gib - spared, found.required_gib - spared
+            allocated = found.allocated_gib - spared
+        else:
+            allocated, reserved = found.allocated_gib * factor, found.reserved_gib * factor
+            # What was measured needs no margin, or a GPU that ran it would be said not to fit it.
+            required = max(found.required_gib, reserved + memory.CONTEXT_GIB)
+        return memory.Memory(parts, allocated, reserved, required, found.state_gib)
 
     def estimate(self, work: Workload, gpu: GpuSpec, gpus: int) -> Estimate:
         found, correction = speed.estimate(work, gpu, gpus), self._speed_correction(work, gpu, gpus)
@@ -97,9 +103,12 @@ class Experience:
         ][:_NEWEST]
         if not seen:
             return Correction()
-        usual = statistics.median(ratio for ratio, _ in seen)
-        least = [_LEAST_MEMORY, *(ratio for ratio, ran_out in seen if ran_out)]
-        return Correction(max(usual, _damped(usual, len(seen)), *least), len(seen))
+        # A failure says only that more was needed, and a later success says how much.
+        failures = [min(ratio, _MOST_FOR_A_FAILURE) for ratio, _ in takewhile(itemgetter(1), seen)]
+        usual = statistics.median([ratio for ratio, ran_out in seen if not ran_out] or [1])
+        return Correction(
+            max(usual, _damped(usual, len(seen)), _LEAST_MEMORY, *failures), len(seen)
+        )
 
     def _speed_correction(self, work: Workload, gpu: GpuSpec, gpus: int) -> Correction:
         seen = [

@@ -1,7 +1,7 @@
 """Form fields that take what people type and what JSON carries alike. Empty means the default."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from django import forms
@@ -15,6 +15,8 @@ _LORA_TARGETS = {part: [part] for part in PARTS} | {
     name: ["mlp"] for name in ("gate", "up", "down")
 }
 _LORA_TARGETS |= {"all": list(PARTS), "all-linear": list(PARTS), "qkv": ["q", "k", "v"]}
+_LORA_TARGETS |= {"query": ["q"], "key": ["k"], "value": ["v"], "gate_up": ["mlp"]}
+_LORA_TARGETS |= {name: ["q", "k", "v"] for name in ("c_attn", "query_key_value")}
 _LORA_TARGETS |= {name: [] for name in ("head", "lm_head", "embed")}  # too small to count
 
 
@@ -75,8 +77,9 @@ class Choice(forms.Field):
 
 
 class Switch(Choice):
-    def __init__(self, label: str, **options: Any) -> None:
-        also = {"false": "false", "no": "false", "0": "false", "yes": "true", "1": "true"}
+    def __init__(self, label: str, meaning_yes: Sequence[str] = (), **options: Any) -> None:
+        also = dict.fromkeys(["false", "no", "0"], "false")
+        also |= dict.fromkeys(["yes", "1", *meaning_yes], "true")
         super().__init__(label, {"": "No", "true": "Yes"}, also, **options)
 
     def to_python(self, value: Any) -> bool | None:
@@ -95,7 +98,7 @@ class Text(forms.CharField):
 
 class LoraTargets(forms.Field):
     def to_python(self, value: Any) -> tuple[str, ...] | None:
-        if value in (None, ""):
+        if value in (None, "", []):
             return None
         names = value if isinstance(value, list) else re.findall(r"[^\s,]+", str(value))
         found = [_LORA_TARGETS.get(str(name).lower().removesuffix("_proj")) for name in names]

@@ -1,7 +1,11 @@
 """Recording what a run was predicted to need and what it did, for later estimates to learn from."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime, timedelta
+
+from django.db import InterfaceError, OperationalError, transaction
 
 from core.periods import from_seconds
 from fleet.models import Gpu
@@ -13,6 +17,8 @@ from training.recommending.corrections import Experience, Observation, kind_of
 from training.sizing import hardware, memory, speed
 from training.sizing.workloads import Workload
 
+logger = logging.getLogger(__name__)
+
 _REMEMBERED = 500
 # The first steps are slow, and the optimizer's state is made in the first.
 _SETTLED_AFTER_STEPS = 10
@@ -20,6 +26,19 @@ _LONGEST_LOOK_BACK = timedelta(minutes=30)
 _SHORTFALL = 1.1
 
 
+@contextmanager
+def _never_in_the_way() -> Iterator[None]:
+    """A run must go on, and stop at its cap, even if nothing can be learned from it."""
+    try:
+        with transaction.atomic():
+            yield
+    except (OperationalError, InterfaceError):
+        raise
+    except Exception:
+        logger.exception("Could not compare a run with its prediction")
+
+
+@_never_in_the_way()
 def predict(attempt: Attempt) -> None:
     """For the GPUs that it got, which need not be those that were recommended."""
     run = attempt.run
@@ -49,6 +68,7 @@ def predict(attempt: Attempt) -> None:
     )
 
 
+@_never_in_the_way()
 def measure(attempt: Attempt, jobs: Sequence[Job], now: datetime) -> None:
     """The caller holds the run's lock."""
     if not attempt.started_at or not attempt.run.workload:

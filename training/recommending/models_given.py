@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, fields, replace
 from typing import Any
@@ -15,6 +16,7 @@ from training.sizing.workloads import Traced
 
 LONGEST = 200_000
 _PROFILE_KEY, _PROFILE_FORMAT = "gpuledger_profile", 1
+_SIZE_IN_A_NAME = re.compile(r"[a-z0-9][-_ ]([0-9]+(?:\.[0-9]+)?[bm])\b", re.IGNORECASE)
 _MOST = {"layers": 2000, "hidden": 2**18, "heads": 4096, "head_dim": 2**14, "ffn": 2**21}
 _MOST |= {"vocab": 2**23}
 
@@ -32,8 +34,9 @@ def read(given: Any) -> Shape | Traced | Size:
     text = str(given).strip().removeprefix("\ufeff")
     if len(text) > LONGEST:
         raise ValidationError(f"It is longer than {LONGEST:,} characters.")
-    if text.startswith("{"):
-        return _from_object(_parsed(text))
+    if "{" in text:
+        # It may have been copied with a Markdown fence, or with the lines printed before it.
+        return _from_object(_parsed(text[text.index("{") :].rstrip("`\r\n ")))
     if (size := quantities.size_in_bytes(text)) is not None:
         return Size(size)
     if (count := quantities.count(text)) is not None:
@@ -42,8 +45,14 @@ def read(given: Any) -> Shape | Traced | Size:
         return shape
     names = {name.lower(): name for name in shapes.known()}
     near = difflib.get_close_matches(text[:200].rpartition("/")[2].lower(), names, 1, 0.7)
+    sized = _SIZE_IN_A_NAME.search(text[:200])
+    # A name that differs in its size is another model, not a misspelling.
+    hint = f" Did you mean {names[near[0]]}?" if near else ""
+    hint = (
+        hint if not sized or f"-{sized[1].lower()}" in hint.lower() else f" Try {sized[1].upper()}."
+    )
     raise ValidationError(
-        f"That is not a model that we know.{f' Did you mean {names[near[0]]}?' if near else ''} "
+        f"That is not a model that we know.{hint} "
         "You can also give a parameter count (7B) or a size (14 GB), or paste its config.json."
     )
 
@@ -83,7 +92,7 @@ def _from_object(given: Mapping[str, Any]) -> Shape | Traced | Size:
         return _checked(_shape(given))
     if given and set(given) <= {"name", "params"}:
         known = shapes.named(str(given.get("name"))[:200])
-        return known or read(str(given.get("params") or given.get("name")).lstrip("{"))
+        return known or read(str(given.get("params") or given.get("name")).replace("{", ""))
     return _checked(configs.shape_of(given))
 
 
@@ -96,7 +105,7 @@ def _shape(given: Mapping[str, Any]) -> Shape:
         return configs.whole(given, key, default=default)
 
     def flag(key: str, default: bool) -> bool:
-        if not isinstance(value := given.get(key, default), bool):
+        if not isinstance(value := default if given.get(key) is None else given[key], bool):
             raise ValidationError(f"Its {key} must be true or false.")
         return value
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any
 
@@ -40,7 +40,9 @@ class Offer:
     account: str = ""
     region: str = ""
     zone: str = ""
-    profile: str = ""
+    profile: LaunchProfile | None = None
+    out_of_reach: bool = False
+    """The asker has launch profiles, and a run would use one of those, in another region."""
     host: str = ""
     takes_runs: bool = True
     hours_between_interruptions: float = spot.USUAL_HOURS_BETWEEN_INTERRUPTIONS
@@ -65,45 +67,51 @@ class Stock:
     refreshing: bool = False
 
 
+Places = dict[CloudAccount, dict[str, LaunchProfile | None]]
+
+
 def gather(user: User, team: Team | None, region: str) -> Stock:
     types = [spec for spec in specs.known().values() if spec.gpu_model and spec.gpu_count >= 1]
-    stock = Stock()
-    if places := _places(user, team, region, stock):
+    stock, profiles = Stock(), _profiles(user, team)
+    if places := _places(profiles, region):
         _from_accounts(places, types, stock)
     else:
         _from_catalogue(region or catalogue.HOME_REGION, types, stock)
+    reached = sorted({profile.region for profile in profiles})
+    if reached and not region:
+        stock.notes.append(
+            f"Prices are for where your launch profiles reach: {', '.join(reached)}."
+        )
+    elif reached and region not in reached:
+        stock.offers = [replace(offer, out_of_reach=True) for offer in stock.offers]
     priced = {offer.name for offer in stock.offers}
     stock.offers += [_of_type(spec, UNPRICED) for spec in types if spec.name not in priced]
     stock.offers += _own(user, team)
     return stock
 
 
-def _places(
-    user: User, team: Team | None, region: str, stock: Stock
-) -> dict[CloudAccount, dict[str, str]]:
-    """By account, its regions, each with the launch profile to use there if there is one."""
-    profiles = LaunchProfile.objects.granted_to(user).filter(
-        Q(region=region) if region else Q(), account__mode=CloudAccount.Mode.OPERATE
-    )
+def _profiles(user: User, team: Team | None) -> list[LaunchProfile]:
+    usable = LaunchProfile.objects.granted_to(user).filter(account__mode=CloudAccount.Mode.OPERATE)
     if team and not access.allows(user, access.Can.ADMINISTER):
-        profiles = profiles.filter(teams=team)
-    places: dict[CloudAccount, dict[str, str]] = defaultdict(dict)
-    for profile in profiles.select_related("account"):
-        places[profile.account].setdefault(profile.region, profile.name)
-    if places and not region:
-        regions = ", ".join(sorted({name for names in places.values() for name in names}))
-        stock.notes.append(f"Prices are for where your launch profiles reach: {regions}.")
+        usable = usable.filter(teams=team)
+    return list(usable.select_related("account"))
+
+
+def _places(profiles: list[LaunchProfile], region: str) -> Places:
+    """By account, its regions, each with the launch profile to use there if there is one."""
+    places: Places = defaultdict(dict)
+    for profile in profiles:
+        if region in ("", profile.region):
+            places[profile.account].setdefault(profile.region, profile)
     if places:
         return places
     for account in CloudAccount.objects.filter(disconnected_at=None):
-        if watched := {name: "" for name in account.regions if region in ("", name)}:
-            places[account] = watched
+        if watched := [name for name in account.regions if region in ("", name)]:
+            places[account] = dict.fromkeys(watched)
     return places
 
 
-def _from_accounts(
-    places: dict[CloudAccount, dict[str, str]], types: list[TypeSpec], stock: Stock
-) -> None:
+def _from_accounts(places: Places, types: list[TypeSpec], stock: Stock) -> None:
     for account, profiles in places.items():
         progress = quotes.want(account, list(profiles), [spec.name for spec in types])
         stock.refreshing |= progress.refreshing

@@ -56,6 +56,8 @@ class Option:
     layout: Layout
     estimate: Estimate
     experience: Experience
+    fallbacks: tuple[str, ...] = ()
+    """Instance types with the same GPUs, for when its own spot pools are empty."""
 
     @property
     def work(self) -> Workload:
@@ -190,7 +192,7 @@ class Option:
                 too_many = trying.micro_batch
             else:
                 fitting = trying.micro_batch
-        return fitting * self.layout.copies
+        return fitting * self.layout.copies if fitting < _MOST_REQUESTS else None
 
     @property
     def cautions(self) -> list[str]:
@@ -205,6 +207,10 @@ class Option:
             "CheckpointManager cannot save sharded state. Use torch.distributed.checkpoint.": (
                 work.sharding.startswith("zero")
             ),
+            "Turn on EFA in its launch profile, or its nodes will be far slower than this.": (
+                self.layout.nodes > 1 and offer.profile and not offer.profile.efa
+            ),
+            f"None of your launch profiles reaches {offer.region}.": offer.out_of_reach,
             "Its main memory may not hold a copy of a checkpoint.": not self.layout.fits_in_ram_of(
                 offer
             ),

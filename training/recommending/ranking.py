@@ -205,7 +205,9 @@ class _Weighing:
             options = (
                 Option(self.question, one, layout, estimate, self.experience) for one in close
             )
-            found.append(min(options, key=_order))
+            best = min(options, key=_order)
+            others = [one.name for one in close if one.zone and one.name != best.offer.name]
+            found.append(replace(best, fallbacks=tuple(dict.fromkeys(others))))
         return found
 
     def _in_time(self, options: list[Option]) -> list[Option]:

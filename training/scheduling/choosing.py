@@ -49,6 +49,8 @@ class Need:
     avoid: Collection[int] = ()
     last_host_id: int | None = None
     checkpoint_host_id: int | None = None
+    awaited_host: str = ""
+    """The name of that host, for as long as its silence does not yet mean that it is lost."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ def is_model(wanted: str, name: str) -> bool:
 
 
 def choose(need: Need, machines: Sequence[Machine]) -> Choice:
+    if need.awaited_host and all(m.host_id != need.checkpoint_host_id for m in machines):
+        return _waiting_for(need.awaited_host)
     allowed = [machine for machine in machines if _may_use(need, machine)]
     home = next((m for m in allowed if m.host_id == need.checkpoint_host_id and not m.closed), None)
     # Moving would lose its only checkpoints, so it waits for a host that is merely busy.
@@ -88,8 +92,12 @@ def choose(need: Need, machines: Sequence[Machine]) -> Choice:
         if len(seats) >= need.nodes and home in (None, seats[0].machine):
             return Choice(seats[: need.nodes])
     if home:
-        return Choice((), f"It waits for {home.name}, which has its checkpoints.", may_launch=False)
+        return _waiting_for(home.name)
     return Choice((), _why_not(need, [m for m in allowed if not m.launched_by], bool(machines)))
+
+
+def _waiting_for(host: str) -> Choice:
+    return Choice((), f"It waits for {host}, which has its checkpoints.", may_launch=False)
 
 
 def take(seats: Sequence[Seat]) -> None:

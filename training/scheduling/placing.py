@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
+from django.conf import settings
 from django.db.models import Q
 from django.utils import timezone
 
+from core import heartbeats
 from fleet import allocations, placement, quotes
 from fleet.models import Gpu, GpuState, Host, HostStatus, InstanceState, Interruption, Market
 from fleet.models.gpus import WORKING_STATES
@@ -60,12 +62,26 @@ def survey(now: datetime) -> list[Machine]:
     return list(found.values())
 
 
+def why_gone(host: Host, now: datetime) -> str:
+    """Empty while a host that has asked for jobs may still be there."""
+    patience = settings.GPULEDGER_LOST_AFTER
+    assert host.instance
+    if host.instance.state not in (InstanceState.RUNNING, InstanceState.UNKNOWN):
+        return f"{host} is {host.instance.state_label.lower()}."
+    if host.status == HostStatus.RETIRED:
+        return f"{host} was retired."
+    if now - host.runner.heard_at > patience and heartbeats.up_for(now) > patience:
+        return f"{host} has not been heard since {host.runner.heard_at:%H:%M:%S} UTC."
+    return ""
+
+
 def need_of(run: Run, now: datetime) -> Need:
     jobs = Job.objects.filter(attempt__run=run.pk or 0)
     taken_away = Q(fault__in=[Outcome.PREEMPTED, Outcome.EVICTED]) | Q(outcome="interrupted")
     avoid = jobs.filter(taken_away, ended_at__gt=now - _AVOIDED_FOR).values_list("host", flat=True)
     has_run = run.state not in (RunState.QUEUED, RunState.LAUNCHING)
     profiles_place = run.checkpoints_last and not run.checkpoint_place and run.profile
+    avoided, home = set(avoid) if has_run else set(), run.checkpoint_host
     return Need(
         run.label,
         run.team_id,
@@ -75,11 +91,14 @@ def need_of(run: Run, now: datetime) -> Need:
         run.instance_types,
         allows_spot=run.market != RunMarket.ON_DEMAND,
         account_id=profiles_place.account_id if profiles_place else None,
-        avoid=set(avoid) if has_run else (),
+        avoid=avoided,
         last_host_id=jobs.filter(node_rank=0).values_list("host", flat=True).last()
         if has_run
         else None,
         checkpoint_host_id=run.checkpoint_host_id,
+        awaited_host=home.name
+        if home and home.pk not in avoided and not why_gone(home, now)
+        else "",
     )
 
 

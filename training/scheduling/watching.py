@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from django.conf import settings
-
-from core import heartbeats, live
+from core import live
 from fleet import allocations
-from fleet.models import Allocation, HostStatus, InstanceState, Interruption
+from fleet.models import Allocation, Interruption
 from training import lifecycle, progress
 from training.models import Attempt, Job, Outcome, Run, RunState
 from training.models.attempts import MACHINE_FAULTS, OWN_FAULTS
 from training.recommending import learning
-from training.scheduling import caps, verdicts
+from training.scheduling import caps, placing, verdicts
 
 # A GPU's fault reaches us in a report, which can come after the crash that it caused.
 _WAIT_FOR_A_REPORT = timedelta(seconds=20)
@@ -80,25 +78,13 @@ def _examine(job: Job, attempt: Attempt, now: datetime) -> None:
     if job.outcome == "succeeded":
         return
     before = (job.fault, job.ended_at)
-    gone = "" if job.ended_at else _why_gone(job, now)
+    gone = "" if job.ended_at else placing.why_gone(job.host, now)
     if not job.fault:
         job.fault, job.fault_detail = _fault(job, attempt, gone)
     if gone:
         job.ended_at = now
     if (job.fault, job.ended_at) != before:
         job.save(update_fields=["fault", "fault_detail", "ended_at"])
-
-
-def _why_gone(job: Job, now: datetime) -> str:
-    host, patience = job.host, settings.GPULEDGER_LOST_AFTER
-    assert host.instance
-    if host.instance.state not in (InstanceState.RUNNING, InstanceState.UNKNOWN):
-        return f"{host} is {host.instance.state_label.lower()}."
-    if host.status == HostStatus.RETIRED:
-        return f"{host} was retired."
-    if now - host.runner.heard_at > patience and heartbeats.up_for(now) > patience:
-        return f"{host} has not been heard since {host.runner.heard_at:%H:%M:%S} UTC."
-    return ""
 
 
 def _fault(job: Job, attempt: Attempt, gone: str) -> tuple[str, str]:

@@ -43,7 +43,9 @@ class Parts:
         return self.weights + self.gradients + self.optimizer
 
     def scaled(self, factor: float) -> "Parts":
-        return Parts(**{name: size * factor for name, size in vars(self).items()})
+        """State is counted exactly, so it never shrinks."""
+        fixed = ("weights", "gradients", "optimizer") if factor < 1 else ()
+        return Parts(**{n: size * (1 if n in fixed else factor) for n, size in vars(self).items()})
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Memory:
     """What PyTorch's allocator holds, some of it stranded between tensors."""
     required_gib: float
     """With CUDA's own and a safety margin."""
+    state_gib: float
+    """Weights, gradients and optimizer, which no script can do without."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,8 @@ def estimate(work: Workload, gpus: int, capacity_gib: float) -> Memory:
     reserved = max(held, min(held + course.stranded / GIB, capacity_gib - outside))
     wanted = max(reserved, course.on_older_code / GIB) * _MARGIN_ON_STATE + outside
     required = max(needed + outside, min(wanted, capacity_gib))
-    return Memory(peak, peak.total / GIB, reserved, required)
+    state = max(parts.state for parts in course.moments)
+    return Memory(peak, peak.total / GIB, reserved, required, state / GIB)
 
 
 @lru_cache(maxsize=1024)  # a recommendation asks the same of every GPU model

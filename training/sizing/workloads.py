@@ -103,12 +103,16 @@ class Workload:
     @cached_property
     def serving_engine(self) -> bool:
         """It sets its cache aside once, and replays captured kernels."""
-        return any(name in self.framework for name in _SERVING_ENGINES)
+        return not self.trains and self._is_one_of(_SERVING_ENGINES)
 
     @cached_property
     def on_transformers(self) -> bool:
-        native = any(name in self.framework for name in _NATIVE_TRAINERS)
+        native = self._is_one_of(_NATIVE_TRAINERS) and "transformers" not in self.framework
         return not native and not self.serving_engine
+
+    def _is_one_of(self, names: list[str]) -> bool:
+        """By whole words, with any version after them."""
+        return bool(re.search(rf"\b({'|'.join(map(re.escape, names))})v?[0-9]*\b", self.framework))
 
     @property
     def fused(self) -> bool:
