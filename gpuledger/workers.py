@@ -20,6 +20,7 @@ def run(queues: Sequence[str]) -> None:
         os.execve(sys.executable, _command(queues[0]), _environment())
     children = [subprocess.Popen(_command(queue), env=_environment()) for queue in queues]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & would have it ignored
     try:
         os.wait()
         sys.exit("A worker ended, so the others are stopping too.")
@@ -45,4 +46,5 @@ def _command(queue: str) -> list[str]:
 
 def _environment() -> dict[str, str]:
     # manage.py runs from a checkout that need not be installed.
-    return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    # Django's checks have just passed here, and would cost each worker a second again.
+    return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CELERY_SKIP_CHECKS": "1"}

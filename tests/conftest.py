@@ -23,6 +23,19 @@ hypothesis_settings.register_profile(
 hypothesis_settings.load_profile("seeded")
 
 PASSWORD = "correct horse battery"
+# Sweeps of every route, and long stretches of simulated time.
+SLOW_DATABASE_TESTS = (
+    "tests/core/test_access.py",
+    "tests/core/test_admin_site.py",
+    "tests/core/test_bad_input.py",
+    "tests/core/test_team_access.py",
+    "tests/fleet/test_control.py",
+    "tests/fleet/test_launch_faults.py",
+    "tests/simulator/",
+    "tests/training/test_learning.py",
+    "tests/training/test_machines.py",
+    "tests/training/test_run_pages.py",
+)
 
 
 def pytest_collection_modifyitems(items):
@@ -31,6 +44,8 @@ def pytest_collection_modifyitems(items):
         by_fixture = {"db", "transactional_db"} & set(item.fixturenames)
         if by_fixture or item.get_closest_marker("django_db"):
             item.add_marker("database")
+            if item.nodeid.startswith(SLOW_DATABASE_TESTS):
+                item.add_marker("slow")
 
 
 @pytest.fixture

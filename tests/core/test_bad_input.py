@@ -28,6 +28,8 @@ ODD_TEXT = [
     "9999-12-31T23:59:59-12:00",
 ]
 ODD_VALUES = [*ODD_TEXT, None, True, 10**30, 1e308, "\ud800", {"a": 1}, [None], [[]], ["a\x00b"]]
+# A preview is the first half of a submission. test_recommendations.py tries the other two.
+TRIED_ELSEWHERE = {"api:runs-preview", "api:estimates", "api:recommendations"}
 
 
 def send(api, url, fields, method="POST"):
@@ -110,7 +112,7 @@ def test_no_value_in_any_api_field_crashes(sample, api):
     schema, tried = api.get("/api/v1/schema/?format=json").json(), set()
     for route in all_routes():
         creatable = route.name.removeprefix("api:").removesuffix("-detail") in VALID
-        if not route.name.startswith("api:") or creatable:
+        if not route.name.startswith("api:") or creatable or route.name in TRIED_ELSEWHERE:
             continue  # a change takes the same fields as a creation
         url = route.url()
         template = re.sub(r"/\d+/", "/{id}/", url)
@@ -119,7 +121,8 @@ def test_no_value_in_any_api_field_crashes(sample, api):
             if method in ("post", "patch") and "application/json" in takes:
                 shape = takes["application/json"]["schema"]["$ref"]
                 fields = schema["components"]["schemas"][shape.split("/")[-1]]["properties"]
-                _try_odd_values(api, method.upper(), url, fields)
+                writable = [name for name, about in fields.items() if not about.get("readOnly")]
+                _try_odd_values(api, method.upper(), url, writable)
                 tried.add(url.split("/")[3])
     assert tried >= {*VALID, "commands", "hosts", "instances", "organisation", "users"}
 
@@ -127,7 +130,7 @@ def test_no_value_in_any_api_field_crashes(sample, api):
 def _try_odd_values(api, method, url, fields):
     command = {"instance": Instance.objects.get(provider_id="i-a1").pk, "command": "ls"}
     known = VALID | {"commands": command, "preview": VALID["launches"]}
-    valid = VALID["runs"] if url.endswith("runs/preview/") else known.get(url.split("/")[-2], {})
+    valid = known.get(url.split("/")[-2], {})
     for field in fields:
         for value in ODD_VALUES:
             with undone():
