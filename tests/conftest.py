@@ -23,29 +23,24 @@ hypothesis_settings.register_profile(
 hypothesis_settings.load_profile("seeded")
 
 PASSWORD = "correct horse battery"
-# Sweeps of every route, and long stretches of simulated time.
-SLOW_DATABASE_TESTS = (
-    "tests/core/test_access.py",
-    "tests/core/test_admin_site.py",
-    "tests/core/test_bad_input.py",
-    "tests/core/test_team_access.py",
-    "tests/fleet/test_control.py",
-    "tests/fleet/test_launch_faults.py",
-    "tests/simulator/",
-    "tests/training/test_learning.py",
-    "tests/training/test_machines.py",
-    "tests/training/test_run_pages.py",
+# Where the two databases differ most: sums of money, packed samples, claims on rows, and JSON.
+ON_BOTH_DATABASES = (
+    "tests/billing/test_alerts.py",
+    "tests/billing/test_budgets.py",
+    "tests/billing/test_metering.py",
+    "tests/core/test_outbox.py",
+    "tests/fleet/test_allocations.py",
+    "tests/fleet/test_sync.py",
+    "tests/fleet/test_telemetry.py",
+    "tests/training/test_recommendations.py",
+    "tests/training/test_submitting.py",
 )
 
 
 def pytest_collection_modifyitems(items):
-    """Mark what uses Django's test database. Only those tests run again on PostgreSQL."""
     for item in items:
-        by_fixture = {"db", "transactional_db"} & set(item.fixturenames)
-        if by_fixture or item.get_closest_marker("django_db"):
-            item.add_marker("database")
-            if item.nodeid.startswith(SLOW_DATABASE_TESTS):
-                item.add_marker("slow")
+        if item.nodeid.startswith(ON_BOTH_DATABASES):
+            item.add_marker("both_databases")
 
 
 @pytest.fixture

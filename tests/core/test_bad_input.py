@@ -28,8 +28,8 @@ ODD_TEXT = [
     "9999-12-31T23:59:59-12:00",
 ]
 ODD_VALUES = [*ODD_TEXT, None, True, 10**30, 1e308, "\ud800", {"a": 1}, [None], [[]], ["a\x00b"]]
-# A preview is the first half of a submission. test_recommendations.py tries the other two.
-TRIED_ELSEWHERE = {"api:runs-preview", "api:estimates", "api:recommendations"}
+# A preview and a clone are read like a submission. test_recommendations.py tries the other two.
+TRIED_ELSEWHERE = {"api:runs-preview", "api:runs-clone", "api:estimates", "api:recommendations"}
 
 
 def send(api, url, fields, method="POST"):

@@ -76,14 +76,17 @@ def test_a_mixture_of_experts_is_stored_whole_and_computed_in_part():
 
 
 def test_each_stage_of_zero_shards_one_more_kind_of_state():
-    def state(sharding):
-        parts = peak(work(precision="bf16", sharding=sharding, grad_accum=2), gpus=8).parts
+    def state(sharding, precision="bf16"):
+        parts = peak(work(precision=precision, sharding=sharding, grad_accum=2), gpus=8).parts
         return [size / 8_030_261_248 for size in (parts.weights, parts.gradients, parts.optimizer)]
 
     assert state("none") == [2, 2, 4]
     assert state("zero1") == [2, 2, 0.5]
     assert state("zero2") == [2, 0.25, 0.5]
     assert state("zero3") == [0.25, 0.25, 0.5]
+    # The fp32 weights and their gradients go with the optimizer.
+    assert state("zero1", "amp") == [2.5, 2.5, 1]
+    assert state("zero2", "amp") == [2.5, 0.5, 1]
 
 
 def test_an_h100_outruns_an_l40s_though_it_has_fewer_fp32_tflops():

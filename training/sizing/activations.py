@@ -8,9 +8,8 @@ _CHUNKED_AND_COMPILED = 2.3
 
 
 def _residual_width(work: Workload) -> int:
-    """Autocast leaves the stream between layers in fp32, where FSDP casts the whole layer."""
-    autocast = work.master_weights and work.sharding != "zero3"
-    return 4 if autocast or work.kbit_fp32_upcast else work.width
+    """Autocast leaves the stream between layers in fp32."""
+    return 4 if work.autocasts or work.kbit_fp32_upcast else work.width
 
 
 def _scores(work: Workload) -> float:

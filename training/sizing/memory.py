@@ -125,8 +125,13 @@ def _state(work: Workload, gpus: int) -> Parts:
     adapters = gradients if work.adapts else 0
     # DDP sums gradients in buckets, which are a second copy.
     buckets = gradients if gpus > 1 and work.sharding == "none" else 0
+    weights = (work.weights_bytes + adapters) / shards(work, gpus, 3)
+    if work.master_weights and work.sharding in ("zero1", "zero2"):
+        # Every rank has 16-bit weights. The fp32 ones are sharded along with the optimizer.
+        weights = 2 * work.model.params + gradients / shards(work, gpus, 1)
+        gradients = gradients * (0.5 + 1 / gpus) if work.sharding == "zero1" else gradients
     return Parts(
-        weights=(work.weights_bytes + adapters) / shards(work, gpus, 3),
+        weights=weights,
         gradients=gradients / shards(work, gpus, 2),
         optimizer=_optimizer_bytes(work) / shards(work, gpus, 1),
         working=buckets,
@@ -143,7 +148,7 @@ def _training(work: Workload, gpus: int) -> _Course:
         # The layer at work and the next are gathered, and so are the embedding and the head.
         copies += 2 * layer_params * min(work.width, work.matrix_bytes)
         copies += shape.embedding_params * work.width
-    elif work.master_weights:
+    elif work.autocasts:
         cast = 2 * (shape.layers * layer_params + shape.table_params)
     if work.quantized:
         copies += 2 * shape.hidden * shape.ffn

@@ -60,7 +60,7 @@ def _training_pass(work: Workload, gpu: GpuSpec) -> float:
     moved = float(_LOSS_TRAFFIC[work.loss] * shape.vocab * scored)
     if work.quantized:
         moved += (2 + again) * (work.matrix_bytes + 2) * shape.params
-    elif work.master_weights and work.sharding != "zero3":
+    elif work.autocasts:
         moved += 12 * shape.params  # each weight is cast down, and its gradient back up
     seconds += moved / kernels.bandwidth(gpu)
     return kernels.launched(seconds, (5.5 if again else 3) * kernels.launches(work))
@@ -93,10 +93,10 @@ def _ring(gpu: GpuSpec, gpus: int) -> float:
 def _communication(work: Workload, gpu: GpuSpec, gpus: int) -> tuple[float, float]:
     """The seconds for each micro-batch, and once more for each step."""
     gradients, everyone = work.trained_params * work.trained_width, _ring(gpu, gpus)
+    sent_as = 0.5 if work.master_weights and not work.autocasts else 1
+    gradients, group = gradients * sent_as, memory.shards(work, gpus, 2)
     if work.sharding in ("none", "zero1"):
         return 0, 2 * gradients / everyone
-    sent_as = 0.5 if work.master_weights else 1
-    gradients, group = gradients * sent_as, memory.shards(work, gpus, 2)
     across = 2 * gradients / group / everyone if group < gpus else 0
     if work.sharding == "zero2":
         return gradients / _ring(gpu, group), gradients / _ring(gpu, group) + across

@@ -145,6 +145,11 @@ class Workload:
         return self.trains and self.precision in ("amp", "fp8")
 
     @property
+    def autocasts(self) -> bool:
+        """Each operation casts its own inputs. DeepSpeed and FSDP cast whole layers instead."""
+        return self.master_weights and self.sharding == "none"
+
+    @property
     def matrix_bytes(self) -> float:
         """Of one weight in the layers, with its share of any scales."""
         if self.precision == "int4":
