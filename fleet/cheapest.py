@@ -1,7 +1,6 @@
 """The best price of many instance types at once, for comparing them."""
 
 from collections.abc import Collection, Iterator
-from fractions import Fraction
 from typing import Any
 
 from django.db.models import Max
@@ -24,12 +23,13 @@ def offers(
     prices, now = _best_now(account, regions, [spec.name for spec in types]), timezone.now()
     book, records = PriceBook.of_moment(now, prices), interruptions.records(account)
     zones = {(p.region, p.sku): p.zone for p in prices if p.kind == PriceKind.SPOT}
+    # One instance serves every quote, because making hundreds takes longer than pricing them.
     imagined, second = Instance(account=account), to_seconds(now)
 
     def quote(region: str, zone: str, name: str) -> Quote:
         imagined.region, imagined.zone = region, zone
         imagined.market = Market.SPOT if zone else Market.ON_DEMAND
-        return book.compute(imagined, name).at(second, started=second, gpus=Fraction(0))
+        return book.if_started(second, imagined, name)
 
     for region in regions:
         for spec in types:

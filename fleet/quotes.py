@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
-from fractions import Fraction
 from itertools import product
 from typing import NamedTuple
 
@@ -96,8 +95,7 @@ def price_now(
 ) -> Quote:
     """What the meter would charge for such an instance, started now."""
     imagined = Instance(account=account, region=region, zone=zone, market=market)
-    now = to_seconds(timezone.now())
-    return book.compute(imagined, name).at(now, started=now, gpus=Fraction(0))
+    return book.if_started(to_seconds(timezone.now()), imagined, name)
 
 
 def look_up(

@@ -66,6 +66,10 @@ class PriceBook:
             discount=self._discount(instance),
         )
 
+    def if_started(self, second: int, imagined: Instance, instance_type: str) -> Quote:
+        """What the meter would charge for a cloud instance that started then."""
+        return self.compute(imagined, instance_type).at(second, started=second, gpus=Fraction(0))
+
     def disk(self, instance: Instance, volume_type: str) -> DiskTariff:
         product = (instance.account_id, instance.region, volume_type, "", "")
         return DiskTariff(

@@ -14,6 +14,7 @@ from core.money import DollarField
 from fleet.models import Host, LaunchProfile
 from fleet.models.launches import Each, lasting_place, new_request_id
 
+USUAL_CAP_HOURS, LONGEST_CAP_HOURS = 24, 8760
 _MOST_VARIABLES = 100
 _MOST_VARIABLE_BYTES = 64 * 1024
 
@@ -223,8 +224,8 @@ class Run(models.Model):
         "hours cap",
         max_digits=8,
         decimal_places=4,
-        default=Decimal(24),
-        validators=[MinValueValidator(Decimal("0.0001")), MaxValueValidator(8760)],
+        default=Decimal(USUAL_CAP_HOURS),
+        validators=[MinValueValidator(Decimal("0.0001")), MaxValueValidator(LONGEST_CAP_HOURS)],
         help_text="Over all its attempts. Waiting does not count.",
     )
     max_restarts = _count("most restarts", 0, 0, 100, "After its own code fails.")

@@ -10,15 +10,12 @@ from django.utils import timezone
 from billing import budgets
 from core.models import Team, User
 from core.periods import this_month
-from training.models import Run
+from training.models.runs import LONGEST_CAP_HOURS, USUAL_CAP_HOURS
 from training.recommending import asking, learning, offers, ranking
 from training.recommending.asking import Question
 from training.recommending.corrections import Estimate
 from training.recommending.options import Option
 from training.sizing.hardware import GpuSpec
-
-_USUAL_CAP_HOURS = int(Run._meta.get_field("max_hours").default)
-_LONGEST_CAP_HOURS = 8760
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ class Advice:
             fields["processes_per_node"] = 1  # a server starts its own workers
         # The usual cap would cut a long job short.
         hours = math.ceil(1.25 * option.hours_range[1])
-        fields["max_hours"] = min(_LONGEST_CAP_HOURS, max(_USUAL_CAP_HOURS, hours))
+        fields["max_hours"] = min(LONGEST_CAP_HOURS, max(USUAL_CAP_HOURS, hours))
         named = {
             "team": self.team and self.team.name,
             "profile": offer.profile and offer.profile.name,

@@ -38,12 +38,23 @@ def _never_in_the_way() -> Iterator[None]:
         logger.exception("Could not compare a run with its prediction")
 
 
-@_never_in_the_way()
 def predict(attempt: Attempt) -> None:
     """For the GPUs that it got, which need not be those that were recommended."""
+    if attempt.run.workload:
+        _predict(attempt)
+
+
+def measure(attempt: Attempt, jobs: Sequence[Job], now: datetime) -> None:
+    """The caller holds the run's lock."""
+    if attempt.started_at and attempt.run.workload:
+        _measure(attempt, jobs, attempt.started_at, attempt.ended_at or now)
+
+
+@_never_in_the_way()
+def _predict(attempt: Attempt) -> None:
     run = attempt.run
     cards = Gpu.objects.filter(allocations__in=attempt.jobs.values("allocations"))
-    if not run.workload or not (card := cards.first()):
+    if not (card := cards.first()):
         return
     mib = card.latest.get("memory_total_mib")
     if not mib or not (gpu := hardware.recognise(card.name, mib)):
@@ -69,14 +80,11 @@ def predict(attempt: Attempt) -> None:
 
 
 @_never_in_the_way()
-def measure(attempt: Attempt, jobs: Sequence[Job], now: datetime) -> None:
-    """The caller holds the run's lock."""
-    if not attempt.started_at or not attempt.run.workload:
-        return
+def _measure(attempt: Attempt, jobs: Sequence[Job], began: datetime, end: datetime) -> None:
     if not (prediction := Prediction.objects.filter(attempt=attempt).first()):
         return
-    first, end = jobs[0], attempt.ended_at or now
-    start = max(prediction.sampled_until or attempt.started_at, end - _LONGEST_LOOK_BACK)
+    first = jobs[0]
+    start = max(prediction.sampled_until or began, end - _LONGEST_LOOK_BACK)
     devices = [allocation.gpu_id for allocation in first.allocations.all()]
     for samples in history.read([first.host_id], devices, start, end).samples.values():
         used = max((readings["memory_used_mib"] or 0 for _, readings in samples), default=0)

@@ -117,8 +117,8 @@ def _from_accounts(places: Places, types: list[TypeSpec], stock: Stock) -> None:
         stock.refreshing |= progress.refreshing
         stock.notes += progress.errors[:1]
         for found in cheapest.offers(account, profiles, types):
-            seen = found.record
-            between = spot.hours_between(seen.interruptions, seen.hours) if seen else None
+            seen = found.record or interruptions.Record(found.spec.name, found.zone)
+            between = spot.hours_between(seen.interruptions, seen.hours)
             stock.offers.append(
                 _of_type(
                     found.spec,
@@ -128,7 +128,7 @@ def _from_accounts(places: Places, types: list[TypeSpec], stock: Stock) -> None:
                     region=found.region,
                     zone=found.zone,
                     profile=profiles[found.region],
-                    hours_between_interruptions=between or spot.USUAL_HOURS_BETWEEN_INTERRUPTIONS,
+                    hours_between_interruptions=between,
                 )
             )
 

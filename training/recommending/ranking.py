@@ -42,7 +42,7 @@ class Remedy:
     @property
     def fields(self) -> dict[str, object]:
         """To ask again with. A new task brings its usual precision."""
-        found = {name: value for change in self.changes for name, value in change.fields.items()}
+        found = remedies.fields_of(self.changes)
         return found | {"precision": None} if "task" in found else found
 
 
@@ -168,7 +168,7 @@ class _Weighing:
     def _required(self, layout: Layout) -> float:
         return self.experience.memory(layout.work, layout.gpu, layout.gpus).required_gib
 
-    def _fitting(self, work: Workload, gpu: GpuSpec, nodes: int = 1) -> Layout | None:
+    def _fitting(self, work: Workload, gpu: GpuSpec, nodes: int) -> Layout | None:
         """The simplest that fits, unless a more sharded one is clearly faster."""
         best, fastest = None, 0.0
         for layout in self._layouts(work, gpu, nodes):
@@ -223,11 +223,9 @@ class _Weighing:
         reason = f"Not enough memory: it needs {needed:,.1f} GiB a GPU, and has {has:.1f}."
         remedy = self._remedy(gpu, counts[:1])
         if len(counts) > 1 and (not remedy or remedy.alters_result):
-            remedy = min(
-                filter(None, [remedy, self._remedy(gpu, counts)]),
-                key=lambda one: one.alters_result,
-                default=None,
-            )
+            on_several = self._remedy(gpu, counts)
+            if on_several and not (remedy and on_several.alters_result):
+                remedy = on_several
         return Rejection(self.first, "memory", reason, needed, remedy)
 
     def _remedy(self, gpu: GpuSpec, node_counts: Sequence[int]) -> Remedy | None:

@@ -18,9 +18,12 @@ class Change:
     """The model that comes out, or its answers, would differ."""
 
 
+def fields_of(changes: Sequence[Change]) -> dict[str, Any]:
+    return {name: value for change in changes for name, value in change.fields.items()}
+
+
 def applied(work: Workload, changes: Sequence[Change]) -> Workload:
-    fields = {name: value for change in changes for name, value in change.fields.items()}
-    return replace(work, **fields)
+    return replace(work, **fields_of(changes))
 
 
 def smallest(work: Workload, gpus: int, fits: Fits, *, from_scratch: bool) -> list[Change]:
