@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import os
 import select
+import threading
 
 
 class Stop:
@@ -30,3 +32,23 @@ class Stop:
         if self._error is not None:
             raise self._error
         return bool(readable)
+
+
+class Loop(abc.ABC):
+    """A thread whose `_run` goes on until `_stop` is requested."""
+
+    def __init__(self, name: str) -> None:
+        self._stop = Stop()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self, patience: float) -> bool:
+        """Returns False if its work is still under way."""
+        self._stop.request()
+        self._thread.join(patience)
+        return not self._thread.is_alive()
+
+    @abc.abstractmethod
+    def _run(self) -> None: ...

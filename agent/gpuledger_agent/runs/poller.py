@@ -6,7 +6,6 @@ import contextlib
 import json
 import logging
 import random
-import threading
 from typing import Callable
 
 from gpuledger_agent import limits
@@ -16,7 +15,7 @@ from gpuledger_agent.errors import Unavailable
 from gpuledger_agent.runs import network, orders
 from gpuledger_agent.runs.jobs import Jobs
 from gpuledger_agent.session import Session
-from gpuledger_agent.stopping import Stop
+from gpuledger_agent.stopping import Loop
 
 log = logging.getLogger(__name__)
 
@@ -27,23 +26,15 @@ FIRST_RETRY, LONGEST_RETRY = 1.0, 10.0
 ADDRESS_EVERY = 300.0
 
 
-class Poller:
+class Poller(Loop):
+    """Stopping it leaves the jobs running."""
+
     def __init__(self, config: Config, session: Session, fail: Callable[[Exception], None]) -> None:
+        super().__init__("jobs")
         self.jobs = Jobs(config.state_dir, session)
         self._config, self._session, self._fail = config, session, fail
         self._address, self._address_until = "", 0.0
         self._delay, self._logged = 0.0, ""
-        self._stop = Stop()
-        self._thread = threading.Thread(target=self._run, name="jobs", daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def stop(self, patience: float) -> bool:
-        """The jobs carry on. Returns False if a poll is still under way."""
-        self._stop.request()
-        self._thread.join(patience)
-        return not self._thread.is_alive()
 
     def _run(self) -> None:
         try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 import time
 from collections.abc import Sequence
 
@@ -13,7 +12,7 @@ from gpuledger_agent.errors import Final, Unavailable
 from gpuledger_agent.limits import Json
 from gpuledger_agent.spot import notices
 from gpuledger_agent.spot.notices import Listener, Notice
-from gpuledger_agent.stopping import Stop
+from gpuledger_agent.stopping import Loop
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +21,9 @@ UNHEALTHY_AFTER = 5  # failed polls in a row
 STUCK_AFTER = 30.0
 
 
-class Watcher:
+class Watcher(Loop):
     def __init__(self, metadata: Metadata, listeners: Sequence[Listener]) -> None:
+        super().__init__("spot watcher")
         self._metadata = metadata
         self._listeners = listeners
         # A kind is missing until metadata has answered for it, and None when there is no notice.
@@ -31,17 +31,6 @@ class Watcher:
         self._failures = 0
         self._problem = ""
         self._polled_at = time.monotonic()
-        self._stop = Stop()
-        self._thread = threading.Thread(target=self._run, name="spot watcher", daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def stop(self, patience: float) -> bool:
-        """Returns False if a poll is still under way."""
-        self._stop.request()
-        self._thread.join(patience)
-        return not self._thread.is_alive()
 
     def health(self) -> Json:
         """The protocol's `SpotWatcher`."""
