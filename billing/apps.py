@@ -12,3 +12,7 @@ class BillingConfig(AppConfig):
 
         cost_facts.on_change(meter.request)
         attention.register(alerts.budgets_in_trouble)
+        from importlib import import_module
+
+        for module in import_module("gpuledger.wiring").MODULES:
+            module.ready()

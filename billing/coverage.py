@@ -5,6 +5,7 @@ from datetime import date, datetime
 
 from django.db.models import Max
 
+from billing.models import BillAccount
 from core.models import Organisation
 from core.periods import midnight
 from fleet.models import RegionSync
@@ -25,3 +26,9 @@ def gaps(month: date) -> list[Gap]:
     if (installed := Organisation.get().watching_since) > start:
         found.insert(0, Gap("the fleet", installed))
     return found
+
+
+def billed_through(month: date) -> date | None:
+    """The last day of the month that a bill covers, for any account."""
+    covered = BillAccount.objects.filter(period__live=True, period__month=month)
+    return covered.aggregate(day=Max("through"))["day"]

@@ -1,16 +1,26 @@
-"""The one way to write the ledger. It keeps the daily summaries in step."""
+"""The one way to write the ledger. It keeps the daily summaries in step.
+
+A bill covers estimates and never deletes them: they stay, and stop counting.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import date
 
-from django.db.models import QuerySet, Sum
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery, Sum
 
-from billing.models import DailySpend, LedgerRow
+from billing.models import DailySpend, Kind, LedgerRow, Posting
 from core import live, locks
+from core.wakeups import wake
+from fleet.models import InstanceCost
+from fleet.models.instances import PriceSource
 
-DIMENSIONS = ("day", "team_id", "purpose", "instance_type", "market", "kind")
+_PAYER = ("team_id", "purpose", "owner")
+DIMENSIONS = ("day", *_PAYER, "account", "region", "instance_type", "market", "kind", "billed")
 AMOUNTS = ("busy_micros", "idle_micros", "unmeasured_micros", "unpriced_seconds")
+MICROS = F("busy_micros") + F("idle_micros") + F("unmeasured_micros")
+ESTIMATES = Q(billed=False, instance__isnull=False, accrues_from=None)
+"""What a bill can cover."""
 
 
 def lock() -> None:
@@ -18,9 +28,9 @@ def lock() -> None:
 
 
 def replace(old: QuerySet[LedgerRow], new: Sequence[LedgerRow]) -> None:
-    """Call this in a transaction."""
+    """For estimates and entries. Call this in a transaction."""
     lock()
-    columns = (*DIMENSIONS, *AMOUNTS)
+    columns = (*DIMENSIONS, *AMOUNTS, "instance_id", "run", "seconds")
     before = Counter(old.filter(accrues_from=None).values_list(*columns))
     after = Counter(
         tuple(getattr(row, column) for column in columns) for row in new if row.accrues_from is None
@@ -28,8 +38,58 @@ def replace(old: QuerySet[LedgerRow], new: Sequence[LedgerRow]) -> None:
     old.delete()
     LedgerRow.objects.bulk_create(new)
     # Regular settling touches only rows that still accrue, and so no summary.
-    _summarise({row[0] for row in (before - after) + (after - before)})
+    changed = {row[0] for row in (before - after) + (after - before)}
+    if instances := {row.instance_id for row in new if row.instance_id}:
+        for posting in Posting.objects.filter(live=True, day__in={row[0] for row in after}):
+            _cover(posting, LedgerRow.every.filter(instance__in=instances))
+    post_again(Posting.objects.filter(day__in=changed))
+    _summarise(changed)
     live.publish("spend")
+
+
+def post_again(postings: QuerySet[Posting]) -> None:
+    """Their totals hold meanwhile. Only how they are split is out of date."""
+    if postings.update(stale=True):
+        wake("billing.post_bills")
+
+
+def switch(postings: Sequence[Posting]) -> None:
+    """Put these in force, in the place of their days' others. Call this in a transaction."""
+    lock()
+    days = [posting.day for posting in postings]
+    old = Posting.objects.filter(live=True, day__in=days)
+    LedgerRow.objects.filter(posting__in=old).update(counts=False)
+    old.update(live=False)
+    Posting.objects.filter(pk__in=[p.pk for p in postings]).update(live=True, staged_for=None)
+    LedgerRow.every.filter(posting__in=postings).update(counts=True)
+    LedgerRow.every.filter(ESTIMATES, day__in=days, counts=False).update(counts=True)
+    for posting in postings:
+        _cover(posting, LedgerRow.every.all())
+    _summarise(days)
+    update_costs_to_date(LedgerRow.every.filter(day__in=days).values("instance"))
+    live.publish("spend")
+    live.publish("instances")
+
+
+def _cover(posting: Posting, rows: QuerySet[LedgerRow]) -> None:
+    billed = LedgerRow.every.filter(
+        day=posting.day,
+        instance=OuterRef("instance"),
+        volume_id=OuterRef("volume_id"),
+        posting=posting,
+    )
+    covered = Q(kind=Kind.COMPUTE, account__in=posting.accounts) | Exists(billed)
+    rows.filter(ESTIMATES, covered, day=posting.day).update(counts=False)
+
+
+def update_costs_to_date(instances: Collection[int] | QuerySet[LedgerRow, dict[str, int]]) -> None:
+    """Empty for an instance that has rows, none of which has a price."""
+    rows = LedgerRow.objects.filter(instance=OuterRef("pk"))
+    priced = rows.exclude(price_source=PriceSource.UNPRICED).values("instance")
+    total = Subquery(priced.annotate(micros=Sum(MICROS)).values("micros"))
+    costs = InstanceCost.objects.filter(pk__in=instances)
+    costs.update(settled_micros=total)
+    costs.filter(~Exists(rows), settled_micros=None).update(settled_micros=0)
 
 
 def _summarise(days: Iterable[date]) -> None:

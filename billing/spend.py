@@ -18,6 +18,7 @@ from core.models.organisation import UNASSIGNED
 from core.money import cost_between, split, to_dollars
 from core.periods import DAY, from_seconds, next_month, to_seconds
 
+_ALWAYS = ("day", "billed")
 NO_TYPE = "Opening balance"
 GROUPINGS = {"team": "Team", "purpose": "Purpose", "instance_type": "Instance type"}
 BY_GROUPINGS = ("team_id", "purpose", "instance_type")
@@ -31,6 +32,8 @@ class Total:
     unpriced_seconds: int = 0
     hourly: int = 0
     """Micro-dollars an hour, right now."""
+    billed: int = 0
+    """How much of it is from bills. The rest is estimated or entered."""
 
     def __add__(self, other: "Total") -> "Total":
         return Total(
@@ -39,11 +42,16 @@ class Total:
             self.unmeasured + other.unmeasured,
             self.unpriced_seconds + other.unpriced_seconds,
             self.hourly + other.hourly,
+            self.billed + other.billed,
         )
 
     @property
     def micros(self) -> int:
         return self.busy + self.idle + self.unmeasured
+
+    @property
+    def estimated(self) -> int:
+        return self.micros - self.billed
 
     @property
     def dollars(self) -> Decimal:
@@ -109,7 +117,7 @@ def between(
 
     `by` and `where` name the summaries' dimensions or, if `detailed`, any of a ledger row's.
     """
-    where, labels = where or Q(), [name for name in by if name != "day"]
+    where, labels = where or Q(), [*(name for name in by if name not in _ALWAYS), "billed"]
     number = BigIntegerField()
     source = LedgerRow.objects.filter(accrues_from=None) if detailed else DailySpend.objects.all()
     closed = source.filter(where, day__gte=first, day__lt=end)
@@ -125,7 +133,7 @@ def between(
     # One statement, so one snapshot: a row that the meter closes meanwhile is not counted twice.
     for day, *row in summed.union(accruing, all=True):
         named = dict(zip(labels, row, strict=False))
-        settled, (hourly, since) = Total(*row[len(labels) : -2]), row[-2:]
+        settled, (hourly, since) = _settled(row[len(labels) : -2], named["billed"]), row[-2:]
         lines += [
             (named | {"day": part_day}, total)
             for part_day, total in _with_accrual(day, settled, hourly, since, now)
@@ -135,9 +143,14 @@ def between(
 
 
 def of_row(row: LedgerRow, first: date, end: date, now: datetime) -> Total:
-    settled = Total(*(getattr(row, amount) for amount in AMOUNTS))
+    settled = _settled([getattr(row, amount) for amount in AMOUNTS], row.billed)
     parts = _with_accrual(row.day, settled, row.hourly_micros, row.accrues_from, now)
     return sum((total for day, total in parts if first <= day < end), Total())
+
+
+def _settled(amounts: Sequence[int], billed: bool) -> Total:
+    busy, idle, unmeasured, unpriced = amounts
+    return Total(busy, idle, unmeasured, unpriced, billed=busy + idle + unmeasured if billed else 0)
 
 
 def _with_accrual(

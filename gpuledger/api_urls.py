@@ -21,6 +21,7 @@ from fleet.api import (
     launches,
     quotes,
 )
+from gpuledger import wiring
 from training.api import agents as job_agents
 from training.api import recommendations, runs, uploads
 
@@ -70,11 +71,13 @@ for prefix, resource in {
     "usage": entries.Usage,
     "users": people.Users,
     "webhooks": notifications.Webhooks,
+    **{name: view for module in wiring.MODULES for name, view in module.resources().items()},
 }.items():
     router.register(prefix, resource, basename=prefix)
 
 app_name = "api"
 urlpatterns = [
+    *(route for module in wiring.MODULES for route in module.api()),
     *router.urls,
     path("organisation/", organisation.OrganisationView.as_view(), name="organisation"),
     path("spend/summary/", spend.Summary.as_view(), name="summary"),

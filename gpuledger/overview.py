@@ -6,7 +6,7 @@ from django.utils import timezone
 
 from billing import budgets, spend
 from billing.models import Budget, LedgerRow
-from billing.pages import charts, months
+from billing.pages import budget_charts, months
 from billing.pages.spend import breakdowns
 from core import attention
 from core.access import Can
@@ -44,7 +44,7 @@ def overview(request: Request) -> HttpResponse:
         "last_month": spend.in_month(previous_month(month), now).total,
         "standing": standing,
         "standings": sorted(standings, key=lambda s: -s.percent_used)[:6],
-        "chart": charts.cumulative(spent, month, now, standing),
+        "chart": budget_charts.cumulative(spent, month, now, standing),
         "attention": attention.items(),
         "teams": breakdowns(spent, {})["team"][:6],
         "runs": listing.rows(listing.most_pressing()[:_RUNS_SHOWN]),

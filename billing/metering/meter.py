@@ -7,7 +7,7 @@ from datetime import datetime
 from fractions import Fraction
 
 from django.db import InterfaceError, OperationalError, transaction
-from django.db.models import Count, F, Min, Q, Sum
+from django.db.models import Min, Q
 from django.utils import timezone
 
 from billing import ledger
@@ -18,7 +18,6 @@ from core import live
 from core.periods import DAY, from_seconds, to_seconds
 from core.wakeups import wake
 from fleet.models import Instance, InstanceCost
-from fleet.models.instances import PriceSource
 
 logger = logging.getLogger(__name__)
 
@@ -74,13 +73,13 @@ def _meter(ids: list[int]) -> None:
 
     facts = Facts(since)
     rows, costs, replaced = [], [], Q()
-    for instance in Instance.objects.filter(pk__in=ids):
+    for instance in Instance.objects.filter(pk__in=ids).select_related("account"):
         machine = facts.machine(instance)
         metered = rules.meter(machine, since=since[instance.pk], now=now)
         rows += [_ledger_row(instance, key, row) for key, row in metered.rows.items()]
         costs.append(_cost(instance, facts, machine, metered, now))
         replaced |= Q(instance=instance, day__gte=from_seconds(since[instance.pk]).date())
-    ledger.replace(LedgerRow.objects.filter(replaced), rows)
+    ledger.replace(LedgerRow.every.filter(replaced, billed=False), rows)
     _save_costs(costs)
     MeteringRequest.objects.filter(pk__in=[asked.pk for asked in requests]).delete()
     if requests:
@@ -91,7 +90,9 @@ def _ledger_row(instance: Instance, key: rules.RowKey, row: rules.Row) -> Ledger
     fields = key._asdict() | key.payer._asdict() | asdict(row)
     del fields["payer"]
     kind = Kind.DISK if key.volume_id else Kind.COMPUTE
-    return LedgerRow(instance=instance, market=instance.market, kind=kind, **fields)
+    account = instance.account.aws_account_id if instance.account else ""
+    place = {"account": account, "region": instance.region, "market": instance.market}
+    return LedgerRow(instance=instance, kind=kind, **place, **fields)
 
 
 def _cost(
@@ -118,20 +119,10 @@ def _cost(
 
 
 def _save_costs(costs: list[InstanceCost]) -> None:
-    totals = (
-        LedgerRow.objects.filter(instance__in=[cost.instance_id for cost in costs])
-        .values("instance")
-        .annotate(
-            micros=Sum(F("busy_micros") + F("idle_micros") + F("unmeasured_micros")),
-            priced=Count("id", filter=~Q(price_source=PriceSource.UNPRICED)),
-        )
-    )
-    settled = {row["instance"]: row["micros"] if row["priced"] else None for row in totals}
-    for cost in costs:
-        cost.settled_micros = settled.get(cost.instance_id, 0)
     InstanceCost.objects.bulk_create(
         costs,
         update_conflicts=True,
         unique_fields=["instance"],
         update_fields=[f.name for f in InstanceCost._meta.fields if not f.primary_key],
     )
+    ledger.update_costs_to_date([cost.instance_id for cost in costs])

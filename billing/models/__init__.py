@@ -1,15 +1,7 @@
-from billing.models.budgets import Budget, BudgetAlert, BudgetAmount
-from billing.models.entries import OpeningBalance, UsageEntry
-from billing.models.ledger import DailySpend, Kind, LedgerRow, MeteringRequest
-
-__all__ = [
-    "Budget",
-    "BudgetAlert",
-    "BudgetAmount",
-    "DailySpend",
-    "Kind",
-    "LedgerRow",
-    "MeteringRequest",
-    "OpeningBalance",
-    "UsageEntry",
-]
+from billing.models.bills import *  # noqa: F403
+from billing.models.budgets import *  # noqa: F403
+from billing.models.enforcement import *  # noqa: F403
+from billing.models.entries import *  # noqa: F403
+from billing.models.ledger import *  # noqa: F403
+from billing.models.reports import *  # noqa: F403
+from billing.models.waste import *  # noqa: F403

@@ -1,5 +1,6 @@
 from django.db import models
 
+from billing.models.bills import Posting
 from billing.models.entries import OpeningBalance, UsageEntry
 from core.models import Team
 from fleet.models import Instance
@@ -20,6 +21,10 @@ class _Spend(models.Model):
     instance_type = models.CharField(max_length=220, blank=True)
     market = models.CharField(max_length=20, blank=True)
     kind = models.CharField(max_length=10, choices=Kind)
+    owner = models.CharField(max_length=100, blank=True)
+    account = models.CharField(max_length=200, blank=True, help_text="The cloud's own id for it.")
+    region = models.CharField(max_length=40, blank=True)
+    billed = models.BooleanField(default=False, help_text="From a bill, not an estimate.")
     busy_micros = models.BigIntegerField(default=0)
     idle_micros = models.BigIntegerField(default=0)
     unmeasured_micros = models.BigIntegerField(default=0)
@@ -27,6 +32,11 @@ class _Spend(models.Model):
 
     class Meta:
         abstract = True
+
+
+class _RowsThatCount(models.Manager["LedgerRow"]):
+    def get_queryset(self) -> models.QuerySet["LedgerRow"]:
+        return super().get_queryset().filter(counts=True)
 
 
 class LedgerRow(_Spend):
@@ -40,7 +50,11 @@ class LedgerRow(_Spend):
         OpeningBalance, models.CASCADE, null=True, related_name="ledger"
     )
     volume_id = models.CharField(max_length=100, blank=True)
-    owner = models.CharField(max_length=100, blank=True)
+    stopped = models.BooleanField(default=False, help_text="A disk, while its machine was stopped.")
+    posting = models.ForeignKey(Posting, models.CASCADE, null=True, related_name="+")
+    counts = models.BooleanField(
+        default=True, help_text="Not an estimate that a bill covers, nor a bill that is not live."
+    )
     run = models.CharField(max_length=100, blank=True)
     seconds = models.BigIntegerField(default=0)
     price_source = models.CharField(max_length=20, choices=PriceSource)
@@ -50,6 +64,9 @@ class LedgerRow(_Spend):
     # What is still running is priced on read, so the amounts above are only the settled part.
     hourly_micros = models.BigIntegerField(default=0)
     accrues_from = models.BigIntegerField(null=True, help_text="Seconds since the epoch.")
+
+    objects = _RowsThatCount()
+    every = models.Manager["LedgerRow"]()
 
     class Meta:
         indexes = [

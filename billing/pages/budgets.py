@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from billing import budgets, spend
 from billing.models import Budget, BudgetAlert
-from billing.pages import charts, months
+from billing.pages import budget_charts, months
 from billing.pages.spend import breakdowns
 from billing.selection import month_or_this
 from core.access import Can
@@ -38,7 +38,7 @@ def budget(request: Request, pk: int) -> HttpResponse:
         "standing": standing,
         "query": query,
         "total": spent.total,
-        "chart": charts.cumulative(spent, month, now, standing),
+        "chart": budget_charts.cumulative(spent, month, now, standing),
         "breakdowns": [
             (spend.GROUPINGS[key], shares)
             for key, shares in breakdowns(spent, query).items()

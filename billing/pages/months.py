@@ -14,6 +14,7 @@ def context(month: date) -> dict[str, Any]:
         "earlier_month": f"{previous_month(month):%Y-%m}",
         "later_month": f"{next_month(month):%Y-%m}" if month < this_month() else "",
         "is_this_month": month == this_month(),
+        "billed_through": coverage.billed_through(month),
         "gaps": coverage.gaps(month),
         "has_opening_balance": OpeningBalance.objects.filter(month=month).exists(),
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -14,10 +15,13 @@ class Series:
     y: Sequence[float | None]
     """None is a gap."""
     style: str = "line"
-    """`line`, `area`, `dashed`, `steps` or `bar`."""
+    """`line`, `area`, `dashed`, `steps`, `bar`, or `band`, which fills from `low` up to `y`."""
     colour: str = ""
     """The name of a CSS colour variable. By default, the next of the palette."""
     links: Sequence[str] = ()
+    low: Sequence[float] = ()
+    hatched: Sequence[bool] | bool = False
+    """For what is estimated, beside what is billed: an area, or each of some bars."""
 
 
 @dataclass
@@ -44,3 +48,8 @@ class Chart:
     @property
     def json(self) -> str:
         return msgspec.json.encode(self).decode()
+
+
+def label_of(moment: datetime) -> str:
+    """A UTC time as Plotly reads it."""
+    return f"{moment:%Y-%m-%d %H:%M:%S}"

@@ -39,6 +39,7 @@ class PriceSource(models.TextChoices):
     LIVE = "live", "AWS"
     CATALOGUE = "catalogue", "Bundled catalogue"
     ENTERED = "entered", "Entered"
+    BILLED = "billed", "Billed"
     UNPRICED = "unpriced", "Unpriced"
 
 

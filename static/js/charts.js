@@ -37,15 +37,28 @@
       customdata: series.links,
       hovertemplate: by_step ? "%{y:.5~g}" : unit === "$" ? "%{y:$,.2f}" : `%{y:,}${unit}`,
     };
-    if (series.style === "bar") return { ...shared, type: "bar", width: 0.75 * 864e5, marker: { color: stroke } };
+    if (series.style === "bar") return { ...shared, type: "bar", width: 0.75 * 864e5, marker: { color: stroke, pattern: hatching(series, colour("surface")) } };
+    if (series.style === "band") return band(shared, series, stroke);
     const line = { color: stroke, width: 1.6, shape: series.style === "steps" ? "hv" : "linear", dash: series.style === "dashed" ? "dot" : "solid" };
     const mode = series.x.length > 1 ? "lines" : "markers";
     return { ...shared, type: "scatter", mode, line, ...(series.style === "area" && area(series, stroke)) };
   }
 
+  const wash = (stroke, opacity) => stroke.replace("rgb", "rgba").replace(")", `, ${opacity})`);
+
+  function hatching({ hatched }, fgcolor) {
+    const shape = (on) => (on ? "/" : "");
+    return { shape: Array.isArray(hatched) ? hatched.map(shape) : shape(hatched), fillmode: "overlay", fgcolor, size: 6, solidity: 0.25 };
+  }
+
+  function band(shared, { low }, stroke) {
+    const outline = { x: [...shared.x, ...shared.x.toReversed()], y: [...shared.y, ...low.toReversed()] };
+    return { name: shared.name, ...outline, type: "scatter", mode: "none", fill: "toself", fillcolor: wash(stroke, 0.14), hoverinfo: "skip" };
+  }
+
   function area(series, stroke) {
     // A fill would run straight across a gap, and show readings where there were none.
-    return series.y.includes(null) ? {} : { fill: "tozeroy", fillcolor: stroke.replace("rgb", "rgba").replace(")", ", 0.1)") };
+    return series.y.includes(null) ? {} : { fill: "tozeroy", fillcolor: wash(stroke, 0.1), fillpattern: hatching(series, wash(stroke, 0.5)) };
   }
 
   const axis = () => ({ gridcolor: colour("line"), linecolor: colour("line"), zeroline: false, automargin: true });

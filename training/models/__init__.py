@@ -18,3 +18,4 @@ __all__ = [
     "Runner",
     "TimelineEntry",
 ]
+from training.models.stalls import *  # noqa: E402, F403

@@ -1,0 +1,3 @@
+from billing.admin import bills, budgets, entries, ledger, reports, waste
+
+__all__ = ["bills", "budgets", "entries", "ledger", "reports", "waste"]

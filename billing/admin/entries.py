@@ -1,0 +1,30 @@
+from typing import Any
+
+from django.contrib import admin
+
+from billing import entries
+from billing.models import (
+    OpeningBalance,
+    UsageEntry,
+)
+from core.admin.base import EditableAdmin, service_action
+
+
+class _EntryAdmin(EditableAdmin):
+    list_filter = ["team", "purpose"]
+    actions = [service_action("Delete", entries.delete_entry)]
+
+    def save(self, row: entries.Entry, *, form: Any, request: Any) -> None:
+        entries.save_entry(row, actor=request.user)
+
+
+@admin.register(UsageEntry)
+class UsageEntryAdmin(_EntryAdmin):
+    fields = ["gpu_type", "hours", "cost_per_hour", "purpose", "team", "ended_at"]
+    list_display = ["__str__", "cost", "purpose", "team", "ended_at"]
+
+
+@admin.register(OpeningBalance)
+class OpeningBalanceAdmin(_EntryAdmin):
+    fields = ["month", "amount", "team", "purpose"]
+    list_display = ["__str__", "amount", "team", "purpose"]

@@ -1,0 +1,1 @@
+"""The cloud's own bills: reading them, and letting them stand in for our estimates."""
