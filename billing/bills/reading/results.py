@@ -1,0 +1,127 @@
+"""From the running sums to periods and lines, with what only a whole period can decide."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import UTC, date
+from decimal import Decimal
+
+from billing.bills.reading.engine import Engine
+from billing.bills.reading.kinds import KNOWN_TYPES
+from billing.bills.reading.shapes import Account, Amounts, Category, Charge, Line, Period
+from billing.bills.reading.summing import AMOUNTS, LINE, SUMS, Sums
+from billing.tables.text import shown
+
+_CATEGORIES = {category.value: category for category in Category}
+
+
+def _exact(amount: str) -> str:
+    """As text without its trailing zeros, which Decimal takes digit for digit."""
+    return f"rtrim(rtrim({amount}::VARCHAR, '0'), '.')"
+
+
+def settle(sums: Sums) -> None:
+    """Finds a payer for rows with none, and takes each period's discounts off exactly once."""
+    engine = sums.engine
+    payers = engine.run("SELECT DISTINCT payer FROM charges WHERE payer <> '' LIMIT 2")
+    only = payers or engine.run("SELECT DISTINCT account FROM reaches WHERE account <> '' LIMIT 2")
+    for table in filter(sums.has, ("charges", "reaches", "lines")):
+        if len(only) == 1:
+            engine.run(f"UPDATE {table} SET payer = ? WHERE payer = ''", only[0][0])
+        if table != "reaches":
+            engine.run(
+                f"""UPDATE {table} SET net_billed = 0, net_amortized = 0
+                WHERE category = 'discount'
+                    AND (payer, month) IN (SELECT (payer, month) FROM charges WHERE netted)"""
+            )
+
+
+def periods(engine: Engine, *, with_accounts: bool) -> list[Period]:
+    charges: dict[tuple[str, date], list[Charge]] = defaultdict(list)
+    for payer, month, row_type, category, gpu, count, hours, *amounts in engine.run(
+        f"""SELECT payer, month, row_type, category, gpu, sum(count),
+            {", ".join(_exact(f"sum({amount})") for amount in AMOUNTS)}
+        FROM charges GROUP BY ALL ORDER BY ALL"""
+    ):
+        exact = Amounts(*map(Decimal, amounts))
+        charges[payer, month].append(
+            Charge(row_type, Category(category), gpu, count, exact, Decimal(hours))
+        )
+    accounts: dict[tuple[str, date], list[Account]] = defaultdict(list)
+    if with_accounts:
+        for payer, month, account, name, began, ended, coarseness in engine.run(
+            """SELECT payer, month, account, max(name), min(began), max(ended), coarseness
+            FROM reaches WHERE coarseness IS NOT NULL GROUP BY payer, month, account, coarseness
+            QUALIFY coarseness = min(coarseness) OVER (PARTITION BY payer, month, account)
+            ORDER BY ALL"""
+        ):
+            began, ended = began.replace(tzinfo=UTC), ended.replace(tzinfo=UTC)
+            accounts[payer, month].append(Account(account, name, began, ended, coarseness == 0))
+    return [
+        Period(payer, month, provider, final, charges[payer, month], accounts[payer, month])
+        for month, payer, provider, final in engine.run(
+            """SELECT month, payer, first(provider ORDER BY count DESC, provider),
+                coalesce(bool_and(invoiced), false)
+            FROM (
+                SELECT month, payer, provider, sum(count) AS count,
+                    bool_and(invoiced) FILTER (category = 'usage') AS invoiced
+                FROM charges GROUP BY ALL
+            ) GROUP BY ALL ORDER BY ALL"""
+        )
+    ]
+
+
+def warnings(engine: Engine) -> Iterator[str]:
+    for name, count in engine.run(
+        "SELECT row_type, sum(count) FROM charges WHERE category = 'other' GROUP BY ALL ORDER BY ALL"
+    ):
+        if name not in KNOWN_TYPES.values():
+            yield f"{count:,} of the rows have the unknown type {shown(name)}. They count as other."
+    for (name,) in engine.run("SELECT DISTINCT row_type FROM charges WHERE unknown ORDER BY ALL"):
+        yield (
+            f"Some {name} rows do not say how much of the commitment was unused, so the amortized "
+            "cost may be off. Export the reservation and Savings Plan columns too."
+        )
+    if engine.run(
+        """SELECT 1 FROM charges GROUP BY payer, month
+        HAVING bool_or(discounted) AND NOT bool_or(netted OR category = 'discount')"""
+    ):
+        yield (
+            "The bill has discounts in discount_total_discount but no net costs, so its amounts "
+            "are before those discounts. Export line_item_net_unblended_cost too."
+        )
+
+
+def lines(sums: Sums) -> Iterator[Line]:
+    """They are summed and counted at once, so that nothing can be refused while they are read."""
+    if not sums.has("lines"):
+        return iter(())
+    count = sums.engine.one(
+        f"CREATE TABLE ordered AS SELECT {LINE}, {SUMS} FROM lines GROUP BY ALL ORDER BY {LINE}"
+    )
+    sums.check_lines(count)
+    sums.engine.run("DROP TABLE lines")
+    return _stream(sums.engine)
+
+
+def _stream(engine: Engine) -> Iterator[Line]:
+    def unless(amount: str, same_as: str) -> str:
+        return f"CASE WHEN {amount} <> {same_as} THEN {_exact(amount)} END"
+
+    for *labels, hours, billed, amortized, net_billed, net_amortized in engine.stream(
+        f"""SELECT payer, month, account, region, resource, disk, instance_type, market, category,
+            committed, first_day, days, team, purpose, owner, {_exact("hours")},
+            {_exact("billed")}, {unless("amortized", "billed")}, {unless("net_billed", "billed")},
+            {unless("net_amortized", "amortized")}
+        FROM ordered"""
+    ):
+        billed = Decimal(billed)
+        amortized = Decimal(amortized) if amortized else billed
+        amounts = Amounts(
+            billed,
+            amortized,
+            Decimal(net_billed) if net_billed else billed,
+            Decimal(net_amortized) if net_amortized else amortized,
+        )
+        labels[8] = _CATEGORIES[labels[8]]
+        labels += Decimal(hours), amounts
+        yield Line(*labels)

@@ -1,0 +1,102 @@
+"""CSV as it is really saved: any usual separator, encoding and line end, under any title."""
+
+import codecs
+import csv
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from billing.tables.text import BadTable
+
+SEPARATORS = ",;\t|"
+MOST_TITLE_ROWS = 50
+IsHeader = Callable[[Sequence[str]], bool]
+
+
+@dataclass(frozen=True)
+class Header:
+    names: Sequence[str]
+    row: int
+    separator: str = ","
+    padded: bool = False
+    """A space follows each separator."""
+    end: int = 0
+    """Where the next row starts, in the bytes that it was found in."""
+
+    @property
+    def width(self) -> int:
+        """Without the nameless columns that trailing separators make."""
+        return max(index for index, name in enumerate(self.names, 1) if name.strip())
+
+
+def without_mark(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Drops a byte-order mark, and turns UTF-16 into UTF-8. The first piece decides."""
+    pieces = iter(pieces)
+    first = next(pieces, b"")
+    if not first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        yield first.removeprefix(codecs.BOM_UTF8)
+        yield from pieces
+        return
+    try:
+        for text in codecs.iterdecode(chain([first], pieces), "utf-16"):
+            yield text.encode()
+    except UnicodeError:
+        raise BadTable("Its UTF-16 text is damaged or cut short.") from None
+
+
+def decode(line: bytes) -> str:
+    try:
+        return line.decode()
+    except UnicodeDecodeError:
+        return line.decode("cp1252", errors="replace")
+
+
+def find_header(start: bytes, is_header: IsHeader) -> Header | None:
+    """The separator is the one that makes the expected header, so nothing is guessed."""
+    end = row = 0
+    for line in start.splitlines(keepends=True)[:MOST_TITLE_ROWS]:
+        end += len(line)
+        text = decode(line)
+        if row or not text.lower().lstrip('"').startswith("sep="):  # Excel hides that line
+            row += 1
+        for separator in SEPARATORS:
+            try:
+                names = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
+            except csv.Error:
+                continue
+            if is_header(names):
+                return Header(names, row, separator, f"{separator} " in text, end)
+    return None
+
+
+def records(lines: Iterable[bytes], header: Header, after: int) -> Iterator[tuple[int, list[str]]]:
+    """Every row, with the number that a spreadsheet gives it. `after` is the row before."""
+    reader = csv.reader(
+        map(decode, lines), delimiter=header.separator, skipinitialspace=True, strict=True
+    )
+    row = after
+    try:
+        for row, cells in enumerate(reader, after + 1):
+            yield row, cells
+    except csv.Error as error:
+        if "field limit" in str(error):
+            cause = f"A cell is over {csv.field_size_limit():,} characters, or lacks its end quote."
+        elif "end of data" in str(error):
+            cause = "A quote is never closed. The file may be cut short."
+        else:
+            cause = "A quote is out of place. Inside a quoted cell, quotes must be doubled."
+        raise BadTable(cause, row + 1) from None
+
+
+def is_blank(cells: Sequence[str]) -> bool:
+    return not any(cell.strip("\x00\x1a").strip() for cell in cells)
+
+
+def too_wide(cells: Sequence[str], header: Header) -> str:
+    """The cause, where a row has spilled past the last column."""
+    if is_blank(cells[len(header.names) :]):
+        return ""
+    return (
+        f"It has {len(cells)} cells, but the header has {len(header.names)}. "
+        "A value that holds the separator, such as 1,234.50, must be in quotes."
+    )

@@ -1,0 +1,124 @@
+"""The rows of an xlsx workbook as text, from the values that were saved with it."""
+
+import math
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from datetime import date, timedelta
+from decimal import Decimal
+from itertools import islice
+from typing import IO, Any
+
+from billing.tables.delimited import MOST_TITLE_ROWS, Header, IsHeader
+from billing.tables.text import BadTable, Typed, Uncalculated, shown
+
+Rows = Iterator[tuple[int, list[str]]]
+MOST_COLUMNS = 2_000
+MOST_SHEETS = 100
+_LAST_ROW = 1_048_576
+
+
+def is_workbook(archive: zipfile.ZipFile) -> bool:
+    return "xl/workbook.xml" in archive.namelist()
+
+
+def other_spreadsheet(start: bytes) -> str:
+    """The cause, where the first bytes are those of a spreadsheet that cannot be read."""
+    if start.startswith(b"\xd0\xcf\x11\xe0"):
+        return "It is an old .xls workbook, or has a password. Save it as xlsx or CSV."
+    if start.startswith(b"PK") and b"opendocument.spreadsheet" in start[:200]:
+        return "It is an OpenDocument spreadsheet. Save it as xlsx or CSV."
+    return ""
+
+
+@contextmanager
+def open_table(
+    file: IO[bytes], is_header: IsHeader, *, most_unpacked: int
+) -> Iterator[tuple[Header, Rows] | None]:
+    """The one sheet that has the header, and the rows below that."""
+    import openpyxl
+
+    with ExitStack() as stack:
+        with _damage_named():
+            with zipfile.ZipFile(file) as archive:
+                # zipfile never gives more than a member's declared size.
+                unpacked = sum(member.file_size for member in archive.infolist())
+            if unpacked > most_unpacked:
+                raise BadTable(
+                    f"The workbook unpacks to more than {most_unpacked // 2**20:,} MB. "
+                    "Save the sheet as CSV."
+                )
+            with warnings.catch_warnings(action="ignore"):  # about styles that it would not keep
+                values, formulas = (
+                    stack.enter_context(
+                        closing(
+                            openpyxl.load_workbook(
+                                file, read_only=True, data_only=data_only, keep_links=False
+                            )
+                        )
+                    )
+                    for data_only in (True, False)
+                )
+        if len(values.worksheets) > MOST_SHEETS:
+            raise BadTable(f"The workbook has more than {MOST_SHEETS} sheets.")
+        tables = {}
+        for sheet, twin in zip(values.worksheets, formulas.worksheets, strict=True):
+            if sheet.sheet_state != "visible":
+                continue
+
+            def rows(width: int, sheet: Any = sheet, twin: Any = twin) -> Rows:
+                return _rows(sheet, twin, width)
+
+            if table := _table(rows, is_header):
+                tables[sheet.title] = table
+        if len(tables) > 1:
+            names = " and ".join(map(shown, islice(tables, 2)))
+            raise BadTable(f"The sheets {names} both hold such a table. Keep only one.")
+        yield next(iter(tables.values()), None)
+
+
+def _table(rows: Callable[[int], Rows], is_header: IsHeader) -> tuple[Header, Rows] | None:
+    for row, names in islice(rows(MOST_COLUMNS), MOST_TITLE_ROWS):
+        if is_header(names):
+            width = Header(names, row).width
+            return Header(names[:width], row), islice(rows(width), row, None)
+    return None
+
+
+def _rows(sheet: Any, formulas: Any, width: int) -> Rows:
+    # Some writers declare a size that is too small, which would hide rows.
+    sheet.reset_dimensions()
+    formulas.reset_dimensions()
+    with _damage_named():
+        both = zip(sheet.iter_rows(max_col=width), formulas.iter_rows(max_col=width), strict=True)
+        for row, (cells, twins) in enumerate(both, 1):
+            if row > _LAST_ROW:
+                raise BadTable("The sheet has more rows than a workbook can.")
+            yield row, [_text(cell, twin) for cell, twin in zip(cells, twins, strict=True)]
+
+
+def _text(cell: Any, twin: Any) -> str:
+    value = cell.value
+    if value is None:
+        if twin.data_type == "f" and cell.data_type != "str":  # "str": its value is empty text
+            return Uncalculated(getattr(twin.value, "text", None) or twin.value)
+        return ""
+    if isinstance(value, date):
+        return value.isoformat()
+    if isinstance(value, timedelta):  # a duration, such as 36:30
+        value = value / timedelta(hours=1)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        return str(value)
+    # Spreadsheets keep 15 digits. The rest is the noise of binary fractions.
+    return Typed(value if isinstance(value, int) else f"{Decimal(f'{value:.15g}'):f}")
+
+
+@contextmanager
+def _damage_named() -> Iterator[None]:
+    try:
+        yield
+    except BadTable:
+        raise
+    except Exception as error:  # openpyxl lets every error of ZIP, XML and its own through
+        raise BadTable("The workbook is damaged or cut short.") from error
