@@ -1,21 +1,26 @@
 """Choosing ledger rows from a query string, for the pages and the API alike."""
 
 from datetime import date, timedelta
+from functools import cached_property
 from typing import Any
 
 from django import forms
 from django.core.exceptions import ValidationError
-from django.db.models import F, Q, QuerySet
+from django.db.models import F, Min, Q, QuerySet
 from django.utils import timezone
 
 from billing.models import Kind, LedgerRow
-from billing.spend import Spend, Total, between, of_row
-from core.filters import purpose_is, team_is
-from core.periods import EPOCH, next_month, parse_month, this_month
+from billing.reports.dimensions import DIMENSIONS, NONE
+from billing.reports.period import PRESETS, Period, around, preset
+from billing.spend import COVERED, Spend, Total, between, of_row
+from core.periods import EPOCH, month_of, parse_month, this_month
 from fleet.models import Market
 
 ACTIVITIES = ("busy", "idle", "unmeasured")
 ALL_TIME = "all"
+PERIOD_FIELDS = ("day", "from", "to", "period", "month")
+"""The first that is given decides the period."""
+_NOT_IN_SUMMARIES = {"instance", "no_instance", "run", "unpriced", "running"}
 
 
 def month_or_this(text: str | None) -> date:
@@ -25,17 +30,70 @@ def month_or_this(text: str | None) -> date:
         raise ValidationError({"month": str(error)}) from None
 
 
-class Selection(forms.Form):
+class _Day(forms.DateField):
+    default_error_messages = {"invalid": "Write a day as YYYY-MM-DD, such as 2026-12-01."}
+
+    def __init__(self, help_text: str) -> None:
+        super().__init__(required=False, help_text=help_text)
+
+    def validate(self, value: date | None) -> None:
+        if value and not 2000 <= value.year <= 2999:
+            raise ValidationError("Choose a day in the years 2000 to 2999.")
+
+
+class _Flag(forms.Field):
+    """None when it is not given."""
+
+    def __init__(self, help_text: str) -> None:
+        super().__init__(required=False, help_text=help_text)
+
+    def to_python(self, value: Any) -> bool | None:
+        meanings = {"": None, "true": True, "1": True, "false": False, "0": False}
+        if (word := (value or "").lower()) not in meanings:
+            raise ValidationError(f"“{value}” is neither true nor false.")
+        return meanings[word]
+
+
+def one_of(choices: Any, help_text: str = "") -> forms.ChoiceField:
+    listed = ", ".join(choices)
+    return forms.ChoiceField(
+        required=False,
+        choices=[(name, name) for name in choices],
+        help_text=f"One of {listed}. {help_text}".strip(),
+        error_messages={"invalid_choice": f"“%(value)s” is not one of {listed}."},
+    )
+
+
+def _name(help_text: str = "") -> forms.CharField:
+    return forms.CharField(required=False, help_text=f"{help_text} `{NONE}` for none.".strip())
+
+
+# "from" is a keyword, so a class body cannot declare it.
+_FromTo: Any = type(
+    "_FromTo",
+    (forms.Form,),
+    {
+        "from": _Day("The first day. Default: the ledger's first."),
+        "to": _Day("The last day, which is included. Default: today."),
+    },
+)
+
+
+class Selection(_FromTo):
     month = forms.CharField(required=False, help_text="YYYY-MM, or `all`. Default: this month.")
-    day = forms.DateField(required=False)
+    period = one_of(PRESETS)
+    day = _Day("One day.")
     team = forms.CharField(required=False)
     purpose = forms.CharField(required=False)
-    run = forms.CharField(required=False)
-    instance_type = forms.CharField(required=False)
-    market = forms.ChoiceField(required=False, choices=Market.choices)
-    kind = forms.ChoiceField(required=False, choices=Kind.choices)
+    owner, run, region, instance_type = _name(), _name(), _name(), _name()
+    account = _name("The cloud's own id for it.")
+    market = one_of([*Market.values, NONE])
+    kind = one_of(Kind.values)
     instance = forms.IntegerField(required=False, min_value=0, max_value=2**62)
-    activity = forms.ChoiceField(required=False, choices=[(name, name) for name in ACTIVITIES])
+    no_instance = _Flag("Only entries, and billed rows that match no machine.")
+    billed = _Flag("Only what is from a bill or, if false, only what is not.")
+    covered = _Flag("The estimates that a bill stands in for, and not the rows that count.")
+    activity = one_of(ACTIVITIES)
     unpriced = forms.BooleanField(required=False)
     running = forms.BooleanField(required=False, help_text="Only rows that still accrue.")
 
@@ -45,39 +103,91 @@ class Selection(forms.Form):
             raise ValidationError(self.errors.as_data())
         self.chosen = {name: value for name, value in self.cleaned_data.items() if value}
         self.now = timezone.now()
-        day, month = self.chosen.get("day"), self.chosen.get("month")
-        self.selected_month = None if month == ALL_TIME else month_or_this(month)
-        if day:
-            self.first, self.end = day, min(day, date.max - timedelta(1)) + timedelta(1)
-        elif self.selected_month:
-            self.first, self.end = self.selected_month, next_month(self.selected_month)
-        else:
-            self.first, self.end = EPOCH.date(), date.max
+        self.today = self.now.date()
+        self.given = {name: query[name] for name in Selection.base_fields if query.get(name)}
+        """As it was written, for links."""
+        self.all_time = self.chosen.get("month") == ALL_TIME and not self._dates_given
+        span = self._span()
+        self.first, self.end = span.first, span.end
+        self.selected_month = self.first if span.months == 1 else None
+
+    @property
+    def _dates_given(self) -> bool:
+        return bool(self.chosen.keys() & {"day", "from", "to", "period"})
+
+    def _span(self) -> Period:
+        text = self.chosen.get("month")
+        month = None if text == ALL_TIME else month_or_this(text)
+        if day := self.chosen.get("day"):
+            return around(day, "day")
+        first, last = self.chosen.get("from"), self.chosen.get("to")
+        if first or last:
+            last = last or max(first, self.today)
+            first = first or min(last, self._first_day)
+            if last < first:
+                raise ValidationError({"to": "The period ends before it begins."})
+            return Period(first, last + timedelta(1))
+        if name := self.chosen.get("period"):
+            return preset(name, self.today)
+        return around(month, "month") if month else Period(EPOCH.date(), date.max)
+
+    @cached_property
+    def _first_day(self) -> date:
+        return LedgerRow.every.aggregate(day=Min("day"))["day"] or month_of(self.today)
+
+    @property
+    def span(self) -> Period:
+        """For all time, it is the days that the ledger has reached."""
+        if self.all_time:
+            return Period(min(self._first_day, self.today), self.today + timedelta(1))
+        return Period(self.first, self.end)
+
+    @property
+    def filters(self) -> dict[str, str]:
+        """What was given, apart from the period."""
+        return {name: text for name, text in self.given.items() if name not in PERIOD_FIELDS}
 
     def where(self) -> Q:
-        exact = ("instance_type", "market", "kind", "instance", "run")
-        where = Q(**{name: self.chosen[name] for name in exact if name in self.chosen})
-        if "team" in self.chosen:
-            where &= team_is(self.chosen["team"])
-        if "purpose" in self.chosen:
-            where &= purpose_is(self.chosen["purpose"])
-        if "unpriced" in self.chosen:
+        chosen = self.chosen
+        where = Q(**{name: chosen[name] for name in ("kind", "instance") if name in chosen})
+        for name, dimension in DIMENSIONS.items():
+            if name in chosen:
+                where &= dimension.equals(chosen[name])
+        if (billed := self.cleaned_data["billed"]) is not None:
+            where &= Q(billed=billed)
+        if "no_instance" in chosen:
+            where &= Q(instance=None)
+        if "unpriced" in chosen:
             where &= Q(price_source="unpriced")
-        if "running" in self.chosen:
+        if "running" in chosen:
             where &= Q(accrues_from__isnull=False)
         return where
 
-    def spend(self, *by: str) -> Spend:
-        detailed = bool(self.chosen.keys() & {"instance", "run", "unpriced", "running"})
-        return between(self.first, self.end, self.now, by=by, where=self.where(), detailed=detailed)
+    def spend(self, *by: str, during: Period | None = None, monthly: bool = False) -> Spend:
+        period = during or Period(self.first, self.end)
+        return between(
+            period.first,
+            period.end,
+            self.now,
+            by=by,
+            where=self.where(),
+            detailed=bool({*self.chosen, *by} & _NOT_IN_SUMMARIES),
+            monthly=monthly,
+            covered="covered" in self.chosen,
+        )
 
     def rows(self) -> QuerySet[LedgerRow]:
-        rows = LedgerRow.objects.filter(self.where(), day__gte=self.first, day__lt=self.end)
+        covered = "covered" in self.chosen
+        rows = LedgerRow.every.filter(COVERED) if covered else LedgerRow.objects.all()
+        accruing, begun = Q(accrues_from__isnull=False), Q(day__gte=self.first)
+        if self.first <= self.today:
+            begun |= accruing  # from an earlier day, until the meter reaches it
+        rows = rows.filter(self.where(), begun, day__lt=self.end)
         if activity := self.chosen.get("activity"):
-            rows = rows.filter(Q(**{f"{activity}_micros__gt": 0}) | Q(accrues_from__isnull=False))
+            rows = rows.filter(~Q(**{f"{activity}_micros": 0}) | accruing)
         size = F("busy_micros") + F("idle_micros") + F("unmeasured_micros")
-        # Not by id, which changes whenever a row is metered again.
-        order = ("instance", "volume_id", "run", "usage_entry", "opening_balance")
+        # By id only at the last, because it changes whenever a row is metered again.
+        order = ("instance", "volume_id", "run", "usage_entry", "opening_balance", "id")
         return rows.select_related("team", "instance").order_by("-day", size.desc(), *order)
 
     def total_of(self, row: LedgerRow) -> Total:

@@ -8,18 +8,21 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
-from django.db.models import BigIntegerField, Q, Sum, Value
-from django.db.models.functions import Cast
+from django.db.models import BigIntegerField, F, Q, Sum, Value
+from django.db.models.functions import Cast, TruncMonth
 
 from billing.ledger import AMOUNTS
 from billing.models import DailySpend, LedgerRow
 from core.models import Team
 from core.models.organisation import UNASSIGNED
 from core.money import cost_between, split, to_dollars
-from core.periods import DAY, from_seconds, next_month, to_seconds
+from core.periods import DAY, from_seconds, month_of, next_month, to_seconds
 
 _ALWAYS = ("day", "billed")
 NO_TYPE = "Opening balance"
+NO_BILLED_TYPE = "Billed, with no type"
+COVERED = Q(counts=False, billed=False)
+"""Of `LedgerRow.every`, the estimates that a bill stands in for."""
 GROUPINGS = {"team": "Team", "purpose": "Purpose", "instance_type": "Instance type"}
 BY_GROUPINGS = ("team_id", "purpose", "instance_type")
 
@@ -93,7 +96,8 @@ class Spend:
         parts = defaultdict(list)
         for line in self.lines:
             name = teams.get(line[0]["team_id"]) if grouping == "team" else line[0][grouping]
-            parts[name or (NO_TYPE if grouping == "instance_type" else UNASSIGNED)].append(line)
+            no_type = NO_BILLED_TYPE if line[0].get("billed") else NO_TYPE
+            parts[name or (no_type if grouping == "instance_type" else UNASSIGNED)].append(line)
         named = [(name, Spend(lines)) for name, lines in parts.items()]
         return dict(sorted(named, key=lambda part: -part[1].total.micros))
 
@@ -112,21 +116,27 @@ def between(
     by: Sequence[str] = (),
     where: Q | None = None,
     detailed: bool = False,
+    monthly: bool = False,
+    covered: bool = False,
 ) -> Spend:
     """From `first` up to, but not including, `end`.
 
     `by` and `where` name the summaries' dimensions or, if `detailed`, any of a ledger row's.
+    `monthly` gives far fewer lines, whose "day" is the first of their month. `covered` reads the
+    estimates that bills stand in for, and nothing that counts.
     """
     where, labels = where or Q(), [*(name for name in by if name not in _ALWAYS), "billed"]
     number = BigIntegerField()
-    source = LedgerRow.objects.filter(accrues_from=None) if detailed else DailySpend.objects.all()
+    rows = LedgerRow.every.filter(COVERED) if covered else LedgerRow.objects.all()
+    source = rows.filter(accrues_from=None) if detailed or covered else DailySpend.objects.all()
     closed = source.filter(where, day__gte=first, day__lt=end)
-    summed = closed.values_list("day", *labels).annotate(
+    dated = closed.annotate(start=TruncMonth("day") if monthly else F("day"))
+    summed = dated.values_list("start", *labels).annotate(
         **{f"sum_{amount}": Cast(Sum(amount), number) for amount in AMOUNTS},
         rate=Value(0, number),
         since=Value(0, number),
     )
-    accruing = LedgerRow.objects.filter(where, accrues_from__isnull=False).values_list(
+    accruing = rows.filter(where, accrues_from__isnull=False).values_list(
         "day", *labels, *AMOUNTS, "hourly_micros", "accrues_from"
     )
     lines = []
@@ -135,17 +145,24 @@ def between(
         named = dict(zip(labels, row, strict=False))
         settled, (hourly, since) = _settled(row[len(labels) : -2], named["billed"]), row[-2:]
         lines += [
-            (named | {"day": part_day}, total)
+            (named | {"day": month_of(part_day) if monthly else part_day}, total)
             for part_day, total in _with_accrual(day, settled, hourly, since, now)
-            if first <= part_day < end
+            if not since or first <= part_day < end
         ]
     return Spend(lines)
 
 
 def of_row(row: LedgerRow, first: date, end: date, now: datetime) -> Total:
+    return sum((total for day, total in by_day(row, now).items() if first <= day < end), Total())
+
+
+def by_day(row: LedgerRow, now: datetime) -> dict[date, Total]:
+    """A row that still accrues can reach past its own day, until it is metered again."""
     settled = _settled([getattr(row, amount) for amount in AMOUNTS], row.billed)
-    parts = _with_accrual(row.day, settled, row.hourly_micros, row.accrues_from, now)
-    return sum((total for day, total in parts if first <= day < end), Total())
+    totals: dict[date, Total] = defaultdict(Total)
+    for day, total in _with_accrual(row.day, settled, row.hourly_micros, row.accrues_from, now):
+        totals[day] += total
+    return totals
 
 
 def _settled(amounts: Sequence[int], billed: bool) -> Total:

@@ -15,6 +15,7 @@ from core import audit, locks, logins, mail
 from core.access import Role
 from core.audit import Actor
 from core.models import ApiToken, Invitation, Mail, Organisation, Team, User
+from core.models.people import NO_ADDRESS
 
 _RESET_SUBJECT = "Reset your GPU Ledger password"
 _RESET_PAUSE = timedelta(minutes=5)
@@ -35,6 +36,16 @@ def save_user(user: User, *, teams: Iterable[Team], actor: Actor) -> None:
         logins.end_sessions(user)
         for token in user.api_tokens.filter(revoked_at=None):
             revoke_api_token(token, actor=actor)
+
+
+@transaction.atomic
+def set_weekly_mail(user: User, wanted: bool) -> None:
+    """Anyone may, for themselves. So it writes that one column, and never a stale role."""
+    if wanted and not user.email:
+        raise ValidationError({"weekly_mail": NO_ADDRESS})
+    if User.objects.filter(pk=user.pk, weekly_mail=not wanted).update(weekly_mail=wanted):
+        audit.record(user, "changed", user, {"weekly_mail": (not wanted, wanted)})
+    user.weekly_mail = wanted
 
 
 @transaction.atomic

@@ -26,6 +26,8 @@ def _amounts() -> serializers.DictField:
 class SummarySerializer(serializers.Serializer[Any]):
     month = serializers.DateField(format="%Y-%m")
     total_cost = Money()
+    billed = Money(help_text="The part of the total that is from bills.")
+    estimated = Money(help_text="The rest, which is estimated or was entered.")
     burn_rate = Money(help_text="Per hour, now.")
     budget = Money(allow_null=True, help_text="The tightest budget for the whole organisation.")
     utilization = serializers.FloatField(allow_null=True, help_text="Percent of that budget.")
@@ -49,6 +51,8 @@ class Summary(APIView):
         summary = {
             "month": month,
             "total_cost": total.dollars,
+            "billed": to_dollars(total.billed),
+            "estimated": to_dollars(total.estimated),
             "burn_rate": total.burn_rate,
             "budget": standing and standing.amount,
             "utilization": standing and standing.percent_used,
@@ -80,6 +84,7 @@ class LedgerRowSerializer(Serializer):
         model = LedgerRow
         fields = ["id", "day", "kind", "instance", "volume_id", "usage_entry", "opening_balance"]
         fields += ["instance_type", "market", "team", "purpose", "owner", "run", "seconds"]
+        fields += ["account", "region", "billed"]
         fields += ["price_source", "price_note", "price_as_of", "uncertain", "cost", *ACTIVITIES]
 
     def to_representation(self, instance: LedgerRow) -> dict[str, Any]:
@@ -91,12 +96,14 @@ class LedgerRowSerializer(Serializer):
         return shown
 
 
-@extend_schema(
-    parameters=[
+def parameters_of(form: type[Selection]) -> list[OpenApiParameter]:
+    return [
         OpenApiParameter(name, str, description=str(field.help_text))
-        for name, field in Selection.base_fields.items()
+        for name, field in form.base_fields.items()
     ]
-)
+
+
+@extend_schema(parameters=parameters_of(Selection))
 class Ledger(generics.ListAPIView[LedgerRow]):
     queryset = LedgerRow.objects.none()
     serializer_class = LedgerRowSerializer

@@ -1,37 +1,82 @@
-"""Charts of a month's spend. Floats here only place points; no figure is computed from them."""
+"""The explorer's bars, for static/js/spend_chart.js. Floats here only place points."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from datetime import date, timedelta
+from dataclasses import dataclass, field
+from datetime import timedelta
 
-from billing.spend import Spend
+from billing.reports.explorer import Exploration, in_order
+from billing.reports.period import INTERVALS, Period, around
+from billing.spend import Total
+from core.money import to_dollars
 from core.pages.charts import Chart, Series, label_of
-from core.periods import midnight, next_month
+from core.pages.tags import usd
+from core.periods import midnight
 
 _MOST_GROUPS = 7
+_HALF_DAY = timedelta(hours=12)
 
 
-def daily(groups: dict[str, Spend], month: date, link: Callable[[date], str]) -> Chart:
-    """Takes the groups largest first."""
-    named = list(groups.items())
+@dataclass
+class _Stack(Series):
+    """One group. A bar that is partly billed is two points at one place."""
+
+    days: list[int] = field(default_factory=list)
+    amounts: list[str] = field(default_factory=list)
+    periods: list[str] = field(default_factory=list)
+
+
+@dataclass
+class _Bars(Chart):
+    kind: str = "spend"
+    interval: str = "day"
+
+
+def over_time(found: Exploration, link: Callable[[Period], str]) -> Chart:
+    groups = [figures for figures in found.groups if figures.over_time]
+    named = [(f.group.name, f.over_time, f.group == found.dimension.none) for f in groups]
     if len(named) > _MOST_GROUPS + 1:
-        rest = Spend([line for _, spent in named[_MOST_GROUPS:] for line in spent.lines])
-        named[_MOST_GROUPS:] = [("", rest)]
-    series = []
-    for name, spent in named:
-        by_day = sorted(spent.by("day").items())
+        rest: dict[Period, Total] = defaultdict(Total)
+        for figures in groups[_MOST_GROUPS:]:
+            for bar, total in figures.over_time.items():
+                rest[bar] += total
+        named[_MOST_GROUPS:] = [("Others", rest, True)]
+    links = {bar: link(bar) for bar in found.whole.over_time}
+    hatch = any(total.billed for total in found.whole.over_time.values())
+    series: list[Series] = []
+    for name, totals, faint in named:
+        points = [
+            (bar, around(bar.first, found.interval), total, micros, estimated)
+            for bar, total in in_order(totals)
+            for micros, estimated in ((total.billed, False), (total.estimated, True))
+            if micros
+        ]
         series.append(
-            Series(
-                name or "Others",
-                [day.isoformat() for day, _ in by_day],
-                [float(total.dollars) for _, total in by_day],
+            _Stack(
+                name,
+                [_middle(place) for _, place, *_ in points],
+                [float(to_dollars(micros)) for *_, micros, _ in points],
                 "bar",
-                colour="faint" if name in ("", "Unassigned") else "",
-                links=[link(day) for day, _ in by_day],
+                colour="faint" if faint else "",
+                links=[links[bar] for bar, *_ in points],
+                hatched=[hatch and estimated for *_, estimated in points],
+                days=[place.days for _, place, *_ in points],
+                amounts=[_in_words(total, hatch) for _, _, total, *_ in points],
+                periods=[str(bar) for bar, *_ in points],
             )
         )
-    half_day = timedelta(hours=12)
-    x_range = [
-        label_of(midnight(month) - half_day),
-        label_of(midnight(next_month(month)) - half_day),
-    ]
-    return Chart("daily", "Daily spend", "$", series, x_range)
+    first, last = (around(day, found.interval) for day in (found.period.first, found.period.last))
+    x_range = [label_of(midnight(day) - _HALF_DAY) for day in (first.first, last.end)]
+    title = f"{INTERVALS[found.interval]} spend"
+    return _Bars("daily", title, "$", series, x_range, interval=found.interval)
+
+
+def _middle(period: Period) -> str:
+    return label_of(midnight(period.first) + (period.days - 1) * _HALF_DAY)
+
+
+def _in_words(total: Total, some_is_billed: bool) -> str:
+    if total.billed and total.estimated:
+        return f"{usd(total.micros)} ({usd(total.estimated)} estimated)"
+    source = " billed" if total.billed else " estimated"
+    return usd(total.micros) + (source if some_is_billed else "")

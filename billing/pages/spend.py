@@ -1,21 +1,36 @@
 """Where the money went, and the ledger rows behind it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from django.http import HttpResponse
 from django.shortcuts import render
 
-from billing import spend
+from billing import accounts, spend
 from billing.budgets import month_end_at_this_rate
-from billing.models import Kind
-from billing.pages import charts, months
-from billing.selection import Selection, month_or_this
+from billing.pages import charts, filters
+from billing.reports import closing, explorer
+from billing.reports.dimensions import DIMENSIONS, NONE
+from billing.reports.explorer import Exploration, Figures, Question
+from billing.reports.period import INTERVALS, Period
+from billing.selection import Selection
 from billing.spend import BY_GROUPINGS, GROUPINGS
 from core.access import Can
-from core.models import Purpose, Team
 from core.pages.base import Request, page_of, requires
 from core.pages.tags import link
-from fleet.models import Instance, Market
+from core.periods import this_month
+
+# Opening a group filters by it, and groups by what one would ask next.
+_OPENED_BY = {
+    "team": "purpose",
+    "purpose": "owner",
+    "owner": "run",
+    "run": "instance_type",
+    "account": "region",
+    "region": "instance_type",
+    "instance_type": "market",
+    "market": "team",
+}
 
 
 @dataclass(frozen=True)
@@ -26,8 +41,9 @@ class Share:
 
 
 def _filter_for(grouping: str, name: str) -> dict[str, str]:
-    opening = grouping == "instance_type" and name == spend.NO_TYPE
-    return {"kind": Kind.OPENING} if opening else {grouping: name}
+    if grouping == "instance_type" and name in (spend.NO_TYPE, spend.NO_BILLED_TYPE):
+        return {grouping: NONE, "billed": "false" if name == spend.NO_TYPE else "true"}
+    return {grouping: name}
 
 
 def breakdowns(spent: spend.Spend, query: dict[str, str]) -> dict[str, list[Share]]:
@@ -41,57 +57,62 @@ def breakdowns(spent: spend.Spend, query: dict[str, str]) -> dict[str, list[Shar
     }
 
 
-def _query(request: Request) -> dict[str, str]:
-    return {name: request.GET[name] for name in Selection.base_fields if request.GET.get(name)}
-
-
 @requires(Can.READ)
 def spend_page(request: Request) -> HttpResponse:
-    month = month_or_this(request.GET.get("month"))
-    selection, query = Selection(request.GET), _query(request)
-    spent = selection.spend(*BY_GROUPINGS)
-    grouping = asked if (asked := request.GET.get("by", "")) in GROUPINGS else "team"
-    parts = spent.named_parts(grouping)
-    context = months.context(month) | {
-        "query": query,
-        "total": spent.total,
-        "forecast": month_end_at_this_rate(spent.total, month, selection.now),
-        "breakdowns": [
-            (GROUPINGS[key], shares) for key, shares in breakdowns(spent, query).items()
-        ],
-        "groupings": GROUPINGS,
-        "grouping": grouping,
-        "chart": charts.daily(parts, month, lambda day: link("ledger", query, day=day)),
-        "teams": Team.objects.all(),
-        "purposes": Purpose.objects.all(),
-        "markets": Market.choices,
+    question = Question(request.GET)
+    found = explorer.explore(question)
+    if kind := request.GET.get("download"):
+        return explorer.download(kind, found, question)
+    month, total = question.selected_month, found.whole.total
+    shares = breakdowns(question.spend(*BY_GROUPINGS, monthly=True), question.given)
+    page = page_of(request, found.groups, size=25)
+
+    def rows_of(bar: Period) -> str:
+        return link("ledger", question.filters | bar.query)
+
+    context = filters.context(request, question, "spend") | {
+        "found": found,
+        "total": total,
+        "forecast": month == this_month() and month_end_at_this_rate(total, month, question.now),
+        "since": month and closing.since_closing(month, question.now),
+        "whole": _linked(found.whole, found, question),
+        "page": page,
+        "groups": [_linked(figures, found, question) for figures in page],
+        "movers": [_linked(figures, found, question) for figures in found.movers],
+        "breakdowns": [(GROUPINGS[key], each) for key, each in shares.items()],
+        "dimensions": DIMENSIONS.values(),
+        "intervals": INTERVALS,
+        "chart": charts.over_time(found, rows_of),
     }
     return render(request, "spend/spend.html", context)
 
 
+def _linked(figures: Figures, found: Exploration, question: Question) -> dict[str, Any]:
+    """A group's figures, each with the address of the ledger rows that sum to it."""
+    only = {found.dimension.name: figures.group.key} if figures.group.key else {}
+    periods = {"compared": found.compared, "previous": found.previous}
+    return {
+        "figures": figures,
+        "rows": link("ledger", question.given | only),
+        "billed": link("ledger", question.given | only, billed="true"),
+        "explore": link("spend", question.given | only, by=_OPENED_BY[found.dimension.name]),
+        **{
+            name: link("ledger", question.filters | only | period.query)
+            for name, period in periods.items()
+            if period
+        },
+    }
+
+
 @requires(Can.READ)
 def ledger(request: Request) -> HttpResponse:
-    selection, query = Selection(request.GET), _query(request)
-    page = page_of(request, selection.rows())
-    shown = query | {
-        "market": dict(Market.choices).get(query.get("market", "")),
-        "kind": dict(Kind.choices).get(query.get("kind", "")),
-        "instance": Instance.objects.filter(pk=selection.chosen.get("instance", 0)).first(),
-        "unpriced": "yes",
-        "running": "now",
-    }
-    context = {
+    selection = Selection(request.GET)
+    page, names = page_of(request, selection.rows()), accounts.names()
+    context = filters.context(request, selection, "ledger") | {
         "page": page,
-        "rows": [(row, selection.total_of(row)) for row in page],
-        "total": selection.spend().total,
-        "query": query,
-        "all_time": not selection.selected_month,
-        "chips": [
-            (name.replace("_", " "), shown[name], link("ledger", query | {name: ""}))
-            for name in query
-            if name != "month"
+        "rows": [
+            (row, selection.total_of(row), names.get(row.account, row.account)) for row in page
         ],
+        "total": selection.spend(monthly=True).total,
     }
-    if selection.selected_month and "day" not in query:
-        context |= months.context(selection.selected_month)
     return render(request, "spend/ledger.html", context)

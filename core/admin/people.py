@@ -9,7 +9,7 @@ from core.models import ApiToken, Invitation, Team, User
 
 @admin.register(User)
 class UserAdmin(EditableAdmin):
-    fields = ["username", "email", "role", "teams", "is_active"]
+    fields = ["username", "email", "role", "teams", "is_active", "weekly_mail"]
     list_display = ["username", "email", "role", "is_active", "last_login"]
     list_filter = ["role", "is_active", "teams"]
     search_fields = ["username", "email"]

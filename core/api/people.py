@@ -1,12 +1,13 @@
-from typing import Any
+from typing import Any, cast
 
 import django_filters
 from django.db.models import QuerySet
-from rest_framework import mixins
+from rest_framework import generics, mixins
 
 from core import access, people, teams
 from core.access import Can
 from core.api.base import Creatable, Editable, Serializer, ShownOnce, TeamName
+from core.api.parsers import PARSERS
 from core.models import ApiToken, Invitation, Team, User
 
 
@@ -39,7 +40,8 @@ class UserSerializer(Serializer):
 
     class Meta:
         model = User
-        fields = ["id", "username", "email", "role", "teams", "is_active", "last_login"]
+        fields = ["id", "username", "email", "role", "teams", "is_active", "weekly_mail"]
+        fields += ["last_login"]
         read_only_fields = ["last_login"]
 
 
@@ -50,6 +52,30 @@ class Users(Editable):
 
     def save(self, row: User, **related: Any) -> None:
         people.save_user(row, teams=related.get("teams", row.teams.all()), actor=self.actor)
+
+
+class ProfileSerializer(Serializer):
+    teams = TeamName(many=True, read_only=True)
+
+    class Meta:
+        model = User
+        fields = ["id", "username", "email", "role", "teams", "weekly_mail"]
+        read_only_fields = ["username", "email", "role"]
+
+
+class Profile(generics.RetrieveUpdateAPIView[User]):
+    """Yourself. Only `weekly_mail` can be changed here."""
+
+    serializer_class = ProfileSerializer
+    parser_classes = PARSERS
+    to_read = to_write = Can.READ
+
+    def get_object(self) -> User:
+        return cast(User, self.request.user)
+
+    def perform_update(self, serializer: Any) -> None:
+        if "weekly_mail" in serializer.validated_data:
+            people.set_weekly_mail(serializer.instance, serializer.validated_data["weekly_mail"])
 
 
 class InvitationSerializer(Serializer):

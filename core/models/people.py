@@ -18,6 +18,7 @@ ROLE_HELP = (
     "Viewers read spend and the fleet. ML also launches and stops its own teams' machines. "
     "Finance also manages budgets, rates and usage. Admins do everything."
 )
+NO_ADDRESS = "The weekly mail needs an email address, which an admin can add."
 
 
 class UserManager(BaseUserManager["User"]):
@@ -52,6 +53,10 @@ class User(AbstractBaseUser):
     is_active = models.BooleanField(
         "active", default=True, help_text="Turning this off ends their sessions and tokens."
     )
+    weekly_mail = models.BooleanField(
+        default=False, help_text="Each Monday: last week's spend, and where the budgets stand."
+    )
+    weekly_mail_sent_on = models.DateField(null=True, editable=False)
     created_at = models.DateTimeField(default=timezone.now, editable=False)
 
     objects: ClassVar[UserManager] = UserManager()
@@ -65,6 +70,8 @@ class User(AbstractBaseUser):
         others = User.objects.exclude(pk=self.pk)
         if others.filter(username__iexact=self.username).exists():
             raise ValidationError({"username": "That username is taken."})
+        if self.weekly_mail and not self.email:
+            raise ValidationError({"email": NO_ADDRESS})
         if self.pk and not self.is_staff:
             for admins in (User.objects.admins(), User.objects.admins_who_can_log_in()):
                 if list(admins[:2]) == [self]:

@@ -31,6 +31,14 @@ def profile(request: Request) -> HttpResponse:
     return render(request, "settings/profile.html", {"tokens": tokens})
 
 
+@requires(Can.READ)
+@require_POST
+def weekly_mail(request: Request) -> HttpResponse:
+    wanted = request.POST.get("wanted") == "true"
+    people.set_weekly_mail(request.user, wanted)
+    return done(request, f"The weekly mail is {'on' if wanted else 'off'}.", reverse("profile"))
+
+
 class ApiTokenForm(Form, forms.ModelForm[ApiToken]):
     class Meta:
         model = ApiToken
@@ -84,7 +92,7 @@ def users(request: Request) -> HttpResponse:
 class UserForm(Form, forms.ModelForm[User]):
     class Meta:
         model = User
-        fields = ["username", "email", "role", "teams", "is_active"]
+        fields = ["username", "email", "role", "teams", "is_active", "weekly_mail"]
         field_classes = {"teams": ManyRowsInput}
 
 

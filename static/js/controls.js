@@ -1,4 +1,6 @@
-// Copy buttons, and a guard against sending a form twice.
+// Copy and print buttons, and a guard against sending a form twice.
+document.addEventListener("click", (event) => event.target.closest("[data-print]") && print());
+
 document.addEventListener("click", async (event) => {
   const button = event.target.closest("[data-copy]");
   if (!button) return;

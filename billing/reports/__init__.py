@@ -1,0 +1,1 @@
+"""Reports: the cost explorer, statements, closing a month, exports and the weekly mail."""

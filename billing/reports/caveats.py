@@ -1,0 +1,47 @@
+"""Why a month's figures may still be wrong. Finance sees these before closing it."""
+
+from collections.abc import Iterator
+from datetime import date, datetime
+
+from billing import accounts, coverage
+from billing.models import BillAccount, DailySpend, MeteringRequest, OpeningBalance
+from billing.models.bills import TOTALS_ONLY
+from core.periods import midnight, next_month
+
+
+def of_month(month: date, now: datetime) -> Iterator[str]:
+    end = next_month(month)
+    if now < midnight(end):
+        yield f"{month:%B} has not ended, so its figures are still growing."
+    elif MeteringRequest.objects.filter(since__lt=midnight(end)).exists():
+        yield "The meter has yet to apply a late change."
+    if gaps := coverage.gaps(month):
+        began = ", and ".join(f"on {_day(gap.watched_since)} for {gap.what}" for gap in gaps)
+        missing = "Machines that were gone by then are missing."
+        if OpeningBalance.objects.filter(month=month).exists():
+            missing = "An opening balance stands for what came before."
+        elif billed := coverage.billed_through(month):
+            missing = f"The bill fills in the accounts that it covers, through {_day(billed)}."
+        yield f"Only part of {month:%B} was watched. Watching began {began}. {missing}"
+    if waiting := _accounts_without_a_final_bill(month):
+        more = f" and {len(waiting) - 5} more" if len(waiting) > 5 else ""
+        yield f"There is no final bill yet for {', '.join(waiting[:5])}{more}."
+
+
+def unpriced(seconds: int) -> list[str]:
+    hours = f"{seconds / 3600:,.1f} h" if seconds >= 360 else f"{seconds} s"
+    return [f"{hours} of machine time has no price, so it is not charged."] if seconds else []
+
+
+def _accounts_without_a_final_bill(month: date) -> list[str]:
+    days = DailySpend.objects.filter(day__gte=month, day__lt=next_month(month))
+    final = BillAccount.objects.filter(
+        period__month=month, period__live=True, period__final=True
+    ).exclude(period__bill__format__in=TOTALS_ONLY)
+    waiting = days.exclude(account="").exclude(account__in=final.values("account"))
+    names = accounts.names()
+    return sorted(names.get(id, id) for id in waiting.values_list("account", flat=True).distinct())
+
+
+def _day(moment: date) -> str:
+    return f"{moment.day} {moment:%b %Y}"

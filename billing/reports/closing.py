@@ -1,0 +1,80 @@
+"""Closing a month freezes its statements. Months can be closed in any order."""
+
+from dataclasses import dataclass
+from datetime import date, datetime
+
+from django.core.exceptions import ValidationError
+from django.db import transaction
+from django.db.models import Sum
+from django.utils import timezone
+
+from billing import ledger
+from billing.models import ClosedMonth, StatementLine
+from billing.reports import caveats, lines
+from billing.reports.cents import in_dollars
+from core import audit, live
+
+
+@transaction.atomic
+def close_month(closed: ClosedMonth, *, actor: audit.Actor) -> None:
+    ledger.lock()  # neither the meter nor another close can come between reading and freezing
+    closed.full_clean()
+    closed.closed_at, closed.closed_by = timezone.now(), actor.username if actor else "system"
+    closed.warnings = list(caveats.of_month(closed.month, closed.closed_at))
+    frozen = lines.of_open_month(closed.month, closed.closed_at, lines.closed_months())
+    ClosedMonth.objects.update(can_reopen=False)
+    total = in_dollars(sum(line.cents for line in frozen))
+    audit.save(closed, actor=actor, also={"total": (None, total)})
+    for line in frozen:
+        line.closed_month = closed
+    StatementLine.objects.bulk_create(frozen, batch_size=1000)
+    live.publish("spend")
+
+
+@transaction.atomic
+def reopen_month(closed: ClosedMonth, *, actor: audit.Actor) -> None:
+    """Undo the latest close. A later one could have frozen adjustments that rest on it."""
+    ledger.lock()
+    if not (current := ClosedMonth.objects.filter(pk=closed.pk).first()):
+        raise ValidationError(f"{closed} has been reopened already.")
+    if not current.can_reopen:
+        raise ValidationError(f"{closed} cannot be reopened, as another month was closed after it.")
+    total = in_dollars(sum(current.lines.values_list("cents", flat=True)))
+    audit.record(actor, "reopened", current, {"total": (total, None)})
+    current.delete()
+    live.publish("spend")
+
+
+@dataclass(frozen=True)
+class Since:
+    """What has happened to a month's ledger since it was closed. In micro-dollars."""
+
+    closed: ClosedMonth
+    frozen: dict[date, int]
+    """Adjustments on the statements of later closed months."""
+    pending: int | None
+    """None where nothing waits. 0 where spend has only moved between payers."""
+    open_month: date
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.frozen) or self.pending is not None
+
+    @property
+    def change(self) -> int:
+        return sum(self.frozen.values()) + (self.pending or 0)
+
+    @property
+    def posted_in(self) -> list[date]:
+        return sorted([*self.frozen, *([] if self.pending is None else [self.open_month])])
+
+
+def since_closing(month: date, now: datetime) -> Since | None:
+    """None for an open month."""
+    every_closed = lines.closed_months()
+    if not (closed := every_closed.get(month)):
+        return None
+    later = StatementLine.objects.filter(usage_month=month).exclude(closed_month=closed)
+    frozen = dict(later.order_by().values_list("closed_month__month").annotate(Sum("micros")))
+    pending = lines.changes([month], now, every_closed).get(month)
+    return Since(closed, frozen, pending, lines.first_open_after(month, every_closed))

@@ -1,0 +1,69 @@
+"""What spend can be grouped and filtered by."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from django.db.models import Q
+
+from billing import accounts
+from core.filters import purpose_is, team_is
+from core.models import Team
+from core.models.organisation import UNASSIGNED
+from fleet.models import Market
+
+NONE = "(none)"
+"""As a filter's value, it chooses the rows that have none."""
+
+
+class Group(NamedTuple):
+    key: str
+    """The filter's value that chooses it."""
+    name: str
+
+
+@dataclass(frozen=True)
+class Dimension:
+    name: str
+    label: str
+    none: Group
+
+    @property
+    def column(self) -> str:
+        return "team_id" if self.name == "team" else self.name
+
+    def equals(self, key: str) -> Q:
+        if self.name == "team":
+            return team_is(key)
+        if self.name == "purpose":
+            return purpose_is(key)
+        # Whatever is really called "(none)" shares that group, so it still sums to its rows.
+        return Q(**{f"{self.name}__in": ["", NONE] if key == NONE else [key]})
+
+    def grouper(self) -> Callable[[Any], Group]:
+        """From a value of the column to its group. Names are read once, here."""
+        keys = dict(Team.objects.values_list("id", "name")) if self.name == "team" else {}
+        names: Mapping[str, Any] = dict(Market.choices) if self.name == "market" else {}
+        if self.name == "account":
+            names = accounts.names()
+
+        def group(value: Any) -> Group:
+            key = keys.get(value, value) or self.none.key
+            return self.none if key == self.none.key else Group(key, names.get(key, key))
+
+        return group
+
+
+DIMENSIONS = {
+    dimension.name: dimension
+    for dimension in (
+        Dimension("team", "Team", Group(UNASSIGNED, UNASSIGNED)),
+        Dimension("purpose", "Purpose", Group(UNASSIGNED, UNASSIGNED)),
+        Dimension("owner", "Owner", Group(NONE, "No owner")),
+        Dimension("run", "Run", Group(NONE, "No run")),
+        Dimension("account", "Account", Group(NONE, "No account")),
+        Dimension("region", "Region", Group(NONE, "No region")),
+        Dimension("instance_type", "Type", Group(NONE, "No type")),
+        Dimension("market", "Market", Group(NONE, "No market")),
+    )
+}

@@ -1,0 +1,131 @@
+"""The cost explorer: a period's spend in groups, over time, and beside the period before."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from decimal import ROUND_HALF_UP, Decimal
+from typing import Any
+
+from django.http import HttpResponse
+
+from billing.reports import sheets
+from billing.reports.dimensions import DIMENSIONS, Dimension, Group
+from billing.reports.period import INTERVALS, Period, around, like_with_like
+from billing.reports.sheets import Sheet, hours
+from billing.selection import Selection, one_of
+from billing.spend import Total
+from core.money import to_dollars
+
+_MOVERS_SHOWN = 5
+_HALF_A_CENT = 5_000
+
+
+class Question(Selection):
+    by = one_of(DIMENSIONS, "What to group by. Default: team.")
+    interval = one_of(INTERVALS, "Default: what suits the period.")
+
+
+@dataclass
+class Figures:
+    group: Group
+    total: Total = field(default_factory=Total)
+    over_time: dict[Period, Total] = field(default_factory=lambda: defaultdict(Total))
+    compared: int = 0
+    """Micro-dollars in the part of the period that is compared."""
+    previous: int = 0
+
+    @property
+    def change(self) -> int:
+        return self.compared - self.previous
+
+    @property
+    def change_percent(self) -> Decimal | None:
+        if self.previous <= 0:
+            return None
+        return (Decimal(self.change) * 100 / self.previous).quantize(Decimal("0.1"), ROUND_HALF_UP)
+
+    @property
+    def moved(self) -> bool:
+        return abs(self.change) >= _HALF_A_CENT
+
+
+@dataclass(frozen=True)
+class Exploration:
+    period: Period
+    interval: str
+    dimension: Dimension
+    compared: Period | None
+    previous: Period | None
+    whole: Figures
+    groups: list[Figures]
+    """Largest first. One that spent only in the period before is here too."""
+
+    @property
+    def movers(self) -> list[Figures]:
+        moved = [figures for figures in self.groups if figures.moved]
+        return sorted(moved, key=lambda figures: -abs(figures.change))[:_MOVERS_SHOWN]
+
+
+def explore(question: Question) -> Exploration:
+    period, dimension = question.span, DIMENSIONS[question.chosen.get("by", "team")]
+    interval = question.chosen.get("interval", period.suitable_interval)
+    pair = None if question.all_time else like_with_like(period, question.today)
+    compared, previous = pair or (None, None)
+    spent = question.spend(dimension.column).lines
+    before = question.spend(dimension.column, during=previous, monthly=True).lines if pair else []
+    group_of, whole, groups = dimension.grouper(), Figures(Group("", "Total")), {}
+
+    def figures_for(labels: dict[str, Any]) -> tuple[Figures, Figures]:
+        if (group := group_of(labels[dimension.column])) not in groups:
+            groups[group] = Figures(group)
+        return groups[group], whole
+
+    days = {labels["day"] for labels, _ in spent}
+    bars = {day: around(day, interval).within(Period(question.first, question.end)) for day in days}
+    for labels, total in spent:
+        for figures in figures_for(labels):
+            figures.total += total
+            figures.over_time[bars[labels["day"]]] += total
+            if compared and labels["day"] in compared:
+                figures.compared += total.micros
+    for labels, total in before:
+        for figures in figures_for(labels):
+            figures.previous += total.micros
+    ranked = sorted(groups.values(), key=lambda f: (-f.total.micros, -f.previous, f.group))
+    return Exploration(period, interval, dimension, compared, previous, whole, ranked)
+
+
+def in_order(over_time: dict[Period, Total]) -> list[tuple[Period, Total]]:
+    return sorted(over_time.items(), key=lambda bar: bar[0].first)
+
+
+def download(kind: str, found: Exploration, question: Question) -> HttpResponse:
+    """Exact to the micro-dollar, so that each column sums to its total."""
+    label, amounts = found.dimension.label, ["Cost (USD)", "Billed (USD)", "Estimated (USD)"]
+
+    def split(total: Total) -> list[Decimal]:
+        return [to_dollars(micros) for micros in (total.micros, total.billed, total.estimated)]
+
+    def comparison(figures: Figures) -> list[Decimal | None]:
+        changes = (figures.compared, figures.previous, figures.change)
+        return [*map(to_dollars, changes), figures.change_percent] if found.previous else []
+
+    headings = [label, *amounts, "Unpriced hours"]
+    if found.previous:
+        headings += [f"{found.compared} (USD)", f"{found.previous} (USD)"]
+        headings += ["Change (USD)", "Change (%)"]
+    groups = (
+        [f.group.name, *split(f.total), hours(f.total.unpriced_seconds), *comparison(f)]
+        for f in found.groups
+    )
+    over_time = (
+        [bar.first, bar.last, figures.group.name, *split(total)]
+        for figures in found.groups
+        for bar, total in in_order(figures.over_time)
+    )
+    about = [("Period (UTC)", str(found.period)), *question.filters.items()]
+    tables = [
+        Sheet("Groups", headings, groups),
+        Sheet("Over time", ["From", "To", label, *amounts], over_time),
+        Sheet("About", ["Chosen by", "Value"], about),
+    ]
+    return sheets.download(kind, f"spend {found.period.slug} by {label}", tables)

@@ -1,0 +1,137 @@
+"""The lines of an open month's statements: its own usage, and adjustments for closed months."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from datetime import date, datetime
+
+from django.db.models import Q, QuerySet, Sum
+
+from billing import spend
+from billing.models import ClosedMonth, Kind, StatementLine
+from billing.reports.cents import nearest
+from billing.reports.charging import Charge, Item, outstanding
+from billing.spend import Total
+from core.models import Team
+from core.models.organisation import UNASSIGNED
+from core.periods import next_month, previous_month
+from fleet.models import Instance
+
+_PAYER = ("team_id", "purpose", "owner")
+_WITHOUT_A_MACHINE = {Kind.COMPUTE.value: "Billed usage", Kind.DISK.value: "Billed disks"}
+
+
+def closed_months() -> dict[date, ClosedMonth]:
+    return {closed.month: closed for closed in ClosedMonth.objects.all()}
+
+
+def first_open_after(month: date, closed: Collection[date]) -> date:
+    while (month := next_month(month)) in closed:
+        pass
+    return month
+
+
+def of_open_month(
+    month: date, now: datetime, closed: Mapping[date, ClosedMonth]
+) -> list[StatementLine]:
+    """Unsaved. It takes the changes to the unbroken run of closed months before it."""
+    earlier = [month]
+    while (before := previous_month(earlier[-1])) in closed:
+        earlier.append(before)
+    changed = list(changes(earlier[1:], now, closed))
+    ledger, charged = _ledger([month, *changed], now), _charged(changed, closed)
+    lines = []
+    for usage_month in (month, *sorted(changed)):
+        totals = ledger[usage_month]
+        micros = {item: total.micros for item, total in totals.items()}
+        charges = outstanding(micros, charged[usage_month])
+        if usage_month == month:
+            unpriced = [item for item, total in totals.items() if total.unpriced_seconds]
+            charges = dict.fromkeys(unpriced, Charge(0, 0)) | charges
+        for item, charge in charges.items():
+            line = StatementLine(usage_month=usage_month, **item._asdict(), **charge._asdict())
+            if usage_month == month:
+                line.billed_cents = _billed_part(charge.cents, totals[item])
+                line.unpriced_seconds = totals[item].unpriced_seconds
+            lines.append(line)
+    _name(lines)
+    return lines
+
+
+def changes(
+    months: Collection[date], now: datetime, closed: Mapping[date, ClosedMonth]
+) -> dict[date, int]:
+    """Those of these closed months that have a change which is not frozen yet, and its sum.
+
+    It reads the daily summaries, so that years of unchanged months cost little.
+    """
+    if not months:
+        return {}
+    left: Counter[tuple[date, *tuple[object, ...]]] = Counter()
+    end = next_month(max(months))
+    for labels, total in spend.between(min(months), end, now, by=_PAYER, monthly=True).lines:
+        left[labels["day"], *(labels[name] for name in _PAYER)] += total.micros
+    frozen = _frozen(months, closed).values_list("usage_month", *_PAYER).annotate(Sum("micros"))
+    for month, *payer, micros in frozen:
+        left[month, *payer] -= micros
+    sums: dict[date, int] = {}
+    for (month, *_), micros in left.items():
+        if micros and month in months:
+            sums[month] = sums.get(month, 0) + micros
+    return sums
+
+
+def _frozen(
+    months: Collection[date], closed: Mapping[date, ClosedMonth]
+) -> QuerySet[StatementLine]:
+    # Not the lines of a month that is being closed as we read, which we still take to be open.
+    known = StatementLine.objects.filter(closed_month__in=closed.values())
+    return known.filter(usage_month__in=months).order_by()
+
+
+def _charged(
+    months: Collection[date], closed: Mapping[date, ClosedMonth]
+) -> dict[date, dict[Item, Charge]]:
+    sums = _frozen(months, closed).values_list("usage_month", *Item._fields)
+    charged: dict[date, dict[Item, Charge]] = defaultdict(dict)
+    for month, *item, micros, cents in sums.annotate(Sum("micros"), Sum("cents")):
+        charged[month][Item(*item)] = Charge(micros, cents)
+    return charged
+
+
+def _ledger(months: Collection[date], now: datetime) -> dict[date, dict[Item, Total]]:
+    wanted = Q(accrues_from__isnull=False)
+    for month in months:
+        wanted |= Q(day__gte=month, day__lt=next_month(month))
+    first, end = min(months), next_month(max(months))
+    read = spend.between(
+        first, end, now, by=Item._fields, where=wanted, detailed=True, monthly=True
+    )
+    ledger: dict[date, dict[Item, Total]] = defaultdict(lambda: defaultdict(Total))
+    for labels, total in read.lines:
+        item = Item(*(labels[name] for name in Item._fields))
+        if item.instance_id:
+            item = item._replace(kind="", instance_type="")
+        ledger[labels["day"]][item] += total
+    return ledger
+
+
+def _billed_part(cents: int, total: Total) -> int:
+    if not total.billed:
+        return 0
+    return nearest(total.billed) if total.estimated else cents
+
+
+def _name(lines: Iterable[StatementLine]) -> None:
+    teams = dict(Team.objects.values_list("id", "name"))
+    machines = Instance.objects.only("name", "provider_id").in_bulk(
+        {line.instance_id for line in lines if line.instance_id}
+    )
+    for line in lines:
+        line.team_name = teams[line.team_id] if line.team_id else UNASSIGNED
+        if line.instance_id:
+            machine = machines[line.instance_id]
+            named = machine.name and machine.provider_id.startswith("i-")
+            line.machine = f"{machine} ({machine.provider_id})" if named else str(machine)
+        else:
+            what = _WITHOUT_A_MACHINE.get(line.kind) or Kind(line.kind).label
+            line.machine = f"{what}: {line.instance_type}" if line.instance_type else what

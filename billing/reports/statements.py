@@ -1,0 +1,168 @@
+"""Chargeback: what each team pays for a month, in cents."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date, datetime
+from decimal import Decimal
+
+from django.http import Http404, HttpResponse
+
+from billing.models import ClosedMonth, StatementLine
+from billing.reports import caveats, lines, sheets
+from billing.reports.cents import in_dollars
+from billing.reports.sheets import Cell, Sheet
+from core.models import Organisation, Team
+from core.models.organisation import UNASSIGNED, name_key
+
+BASIS = (
+    "Net amortized GPU cost, before credits and tax. Where no bill covers the usage, it is "
+    "estimated from running time and prices, or was entered."
+)
+
+
+@dataclass(frozen=True)
+class _Lines:
+    """Billed, estimated and adjustments sum to the total, and so do the lines."""
+
+    month: date
+    lines: Sequence[StatementLine]
+    month_warnings: Sequence[str]
+
+    @property
+    def own(self) -> list[StatementLine]:
+        return [line for line in self.lines if not line.adjustment]
+
+    @property
+    def adjusting(self) -> list[StatementLine]:
+        return [line for line in self.lines if line.adjustment]
+
+    @property
+    def total(self) -> Decimal:
+        return in_dollars(sum(line.cents for line in self.lines))
+
+    @property
+    def billed(self) -> Decimal:
+        return in_dollars(sum(line.billed_cents or 0 for line in self.lines))
+
+    @property
+    def estimated(self) -> Decimal:
+        return self.usage - self.billed
+
+    @property
+    def usage(self) -> Decimal:
+        return self.total - self.adjustments
+
+    @property
+    def adjustments(self) -> Decimal:
+        return in_dollars(sum(line.cents for line in self.adjusting))
+
+    @property
+    def unpriced_seconds(self) -> int:
+        return sum(line.unpriced_seconds for line in self.lines)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.month_warnings, *caveats.unpriced(self.unpriced_seconds)]
+
+
+@dataclass(frozen=True)
+class Statement(_Lines):
+    team_id: int | None
+    team: str
+
+    def by(self, field: str) -> list[tuple[str, Decimal]]:
+        """By `purpose`, `owner`, `run` or `machine`, largest first."""
+        sums: Counter[str] = Counter()
+        for line in self.lines:
+            sums[getattr(line, field)] += line.cents
+        return [(name, in_dollars(cents)) for name, cents in sums.most_common()]
+
+
+@dataclass(frozen=True)
+class Chargeback(_Lines):
+    """A month's statements: all of them, or the one that was asked for."""
+
+    statements: Sequence[Statement]
+    closed: ClosedMonth | None
+    as_of: datetime
+    team: str = ""
+
+    @property
+    def status(self) -> str:
+        when = f"{self.as_of.day} {self.as_of:%b %Y, %H:%M} UTC"
+        return (
+            f"Closed by {self.closed.closed_by} on {when}" if self.closed else f"Open, as of {when}"
+        )
+
+    def only(self, team: str) -> "Chargeback":
+        """A closed month knows a team by the name that it had then, and by its present one."""
+        found = next((s for s in self.statements if name_key(s.team) == name_key(team)), None)
+        if not found:
+            known = Team.objects.filter(key=name_key(team)).first()
+            if not known and name_key(team) != name_key(UNASSIGNED):
+                raise Http404(f"No team is called “{team}”.")
+            pk, name = (known.pk, known.name) if known else (None, UNASSIGNED)
+            empty = Statement(self.month, [], self.month_warnings, pk, name)
+            found = next((s for s in self.statements if s.team_id == pk), empty)
+        shared = (self.month, found.lines, self.month_warnings)
+        return Chargeback(*shared, [found], self.closed, self.as_of, found.team)
+
+
+def of_month(month: date, now: datetime, team: str = "") -> Chargeback:
+    every_closed = lines.closed_months()
+    if closed := every_closed.get(month):
+        found, warnings, now = list(closed.lines.all()), closed.warnings, closed.closed_at
+    else:
+        found = lines.of_open_month(month, now, every_closed)
+        warnings = list(caveats.of_month(month, now))
+    # A change too small to move a cent is kept, so that it is not posted again, but not shown.
+    shown = [line for line in found if line.cents or not line.adjustment]
+    shown.sort(key=_place)
+    by_team = defaultdict(list)
+    for line in shown:
+        by_team[line.team_id, line.team_name].append(line)
+    statements = [Statement(month, own, warnings, *team) for team, own in by_team.items()]
+    statements.sort(key=lambda statement: (-statement.total, statement.team))
+    whole = Chargeback(month, shown, warnings, statements, closed, now)
+    return whole.only(team) if team else whole
+
+
+def _place(line: StatementLine) -> tuple[int, int, str, str, str, str]:
+    months = -line.usage_month.toordinal()
+    return months, -abs(line.cents), line.machine, line.run, line.purpose, line.owner
+
+
+def download(kind: str, chargeback: Chargeback) -> HttpResponse:
+    """No sheet has a row of totals, which a sum over its column would count twice."""
+    month, statements = f"{chargeback.month:%Y-%m}", chargeback.statements
+    split = ["Billed (USD)", "Estimated (USD)"]
+    headings = ["Month", "Team", "Line", "Usage month", "Purpose", "Owner", "Run", "Machine"]
+    headings += ["Amount (USD)", *split, "Unpriced hours", "Status"]
+    status = "Closed" if chargeback.closed else "Open"
+
+    def row(line: StatementLine) -> list[Cell]:
+        kind = "Adjustment" if line.adjustment else "Usage"
+        return [
+            *(month, line.team_name, kind, f"{line.usage_month:%Y-%m}"),
+            *(line.purpose, line.owner, line.run, line.machine),
+            *(line.amount, line.billed, line.estimated, line.unpriced_hours or None, status),
+        ]
+
+    rows = [row(line) for statement in statements for line in statement.lines]
+    totals = [(s.team, s.total, s.billed, s.estimated, s.adjustments) for s in statements]
+    about: list[tuple[str, Cell]] = [
+        ("Organisation", Organisation.get().name),
+        ("Month (UTC)", month),
+        ("Total (USD)", chargeback.total),
+        ("Status", chargeback.status),
+        ("Basis", BASIS),
+        *(("Warning", warning) for warning in chargeback.warnings),
+    ]
+    name = f"statement {month} {chargeback.team}" if chargeback.team else f"statements {month}"
+    tables = [
+        Sheet("Lines", headings, rows),
+        Sheet("Teams", ["Team", "Total (USD)", *split, "Adjustments (USD)"], totals),
+        Sheet("About", ["Fact", "Value"], about),
+    ]
+    return sheets.download(kind, name, tables)

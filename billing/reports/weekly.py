@@ -1,0 +1,70 @@
+"""The weekly mail. It goes out on Mondays, UTC, so an outage leaves no backlog of old weeks."""
+
+from datetime import date, datetime, timedelta
+from typing import Any
+
+from django.conf import settings
+from django.db import transaction
+from django.db.models import QuerySet
+from django.urls import reverse
+
+from billing import budgets
+from billing.reports.explorer import Question, explore
+from billing.reports.period import Period
+from core import mail
+from core.models import Mail, User
+from core.money import format_usd
+from core.pages.tags import link
+from core.periods import midnight, month_of
+
+_WEEK = timedelta(days=7)
+_TEAMS_SHOWN = 5
+_MOVERS_SHOWN = 3
+_BUDGETS_SHOWN = 8
+
+
+def send_due(now: datetime) -> None:
+    today = now.date()
+    if today.weekday() != 0 or not settings.GPULEDGER_MAIL_CONFIGURED:
+        return
+    if waiting := list(_waiting(today)):
+        context = _report(now)
+        for user in waiting:
+            _queue(user, today, context)
+
+
+def _waiting(monday: date) -> QuerySet[User]:
+    wanting = User.objects.filter(weekly_mail=True, is_active=True).exclude(email="")
+    return wanting.exclude(weekly_mail_sent_on__gte=monday)
+
+
+@transaction.atomic
+def _queue(user: User, monday: date, context: dict[str, Any]) -> None:
+    # One worker wins this update, and the mail is stored with it or not at all.
+    if not _waiting(monday).filter(pk=user.pk).update(weekly_mail_sent_on=monday):
+        return
+    spent, sunday = context["week"].whole.total.dollars, context["week"].period.last
+    subject = f"GPU spend was {format_usd(spent)} in the week to {sunday.day} {sunday:%B}"
+    queued = mail.queue(to=[user.email], subject=subject, template="weekly", context=context)
+    # If the mail server is down for a week, the next one takes its place.
+    Mail.objects.filter(pk=queued.pk).update(expires_at=midnight(monday + _WEEK))
+
+
+def _report(now: datetime) -> dict[str, Any]:
+    last_week = Period(now.date() - _WEEK, now.date())
+    week = explore(Question(last_week.query))
+    standings = sorted(
+        budgets.standings(month_of(now), now), key=lambda each: -each.forecast / each.amount
+    )
+    site = settings.GPULEDGER_URL
+    return {
+        "week": week,
+        "teams": [team for team in week.groups if team.total.micros][:_TEAMS_SHOWN],
+        "movers": week.movers[:_MOVERS_SHOWN],
+        "month": month_of(now),
+        "standings": standings[:_BUDGETS_SHOWN],
+        "more_budgets": len(standings[_BUDGETS_SHOWN:]),
+        "link": site + link("spend", last_week.query),
+        "waste": site + reverse("waste"),
+        "profile": site + reverse("profile"),
+    }
