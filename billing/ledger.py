@@ -78,8 +78,9 @@ def _cover(posting: Posting, rows: QuerySet[LedgerRow]) -> None:
         volume_id=OuterRef("volume_id"),
         posting=posting,
     )
-    covered = Q(kind=Kind.COMPUTE, account__in=posting.accounts) | Exists(billed)
-    rows.filter(ESTIMATES, covered, day=posting.day).update(counts=False)
+    # A machine without GPUs is not among a bill's GPU rows, so its estimate stays.
+    gpus = Q(kind=Kind.COMPUTE, account__in=posting.accounts, instance__gpu_count__gt=0)
+    rows.filter(ESTIMATES, gpus | Exists(billed), day=posting.day).update(counts=False)
 
 
 def update_costs_to_date(instances: Collection[int] | QuerySet[LedgerRow, dict[str, int]]) -> None:

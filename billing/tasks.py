@@ -1,6 +1,9 @@
 from celery import shared_task
 
 from billing import tick
+from billing.bills import exports, importing, posting
+from billing.models import Bill, BillExport
+from core import leases
 from core.wakeups import awake
 
 
@@ -8,3 +11,27 @@ from core.wakeups import awake
 def meter() -> None:
     awake("billing.meter")
     tick.run()
+
+
+@shared_task(name="billing.wake_due")
+def wake_due() -> None:
+    leases.wake_due(Bill, "billing.import_bill")
+    leases.wake_due(BillExport, "billing.check_export")
+
+
+@shared_task(name="billing.import_bill")
+def import_bill(bill_id: int) -> None:
+    awake("billing.import_bill", bill_id)
+    importing.import_queued(bill_id)
+
+
+@shared_task(name="billing.check_export")
+def check_export(export_id: int) -> None:
+    awake("billing.check_export", export_id)
+    exports.check(export_id)
+
+
+@shared_task(name="billing.post_bills")
+def post_bills() -> None:
+    awake("billing.post_bills")
+    posting.catch_up()

@@ -44,6 +44,12 @@ Parameters:
     AllowedPattern: '([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])?'
     ConstraintDescription: must be a bucket's name, with no s3:// and no path
     Default: ""
+  BillExport:
+    Type: String
+    Description: Where AWS delivers the bill, as bucket/prefix/export-name, with no s3://. Optional.
+    AllowedPattern: '([a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/[^*?\s/]+)+)?'
+    ConstraintDescription: must be a bucket's name and a path, with no s3:// and no slash at the end
+    Default: ""
 
 Conditions:
   Home: !Equals [!Ref AWS::Region, !Ref HomeRegion]
@@ -52,6 +58,7 @@ Conditions:
   OnlyTagged: !Equals [!Ref OnlyTaggedInstances, "yes"]
   ExtraRoles: !Not [!Equals [!Join ["", !Ref ExtraInstanceRoleArns], ""]]
   Checkpoints: !And [!Condition Home, !Not [!Equals [!Ref CheckpointBucket, ""]]]
+  Bills: !And [!Condition Home, !Not [!Equals [!Ref BillExport, ""]]]
 
 Resources:
   Role:
@@ -72,6 +79,7 @@ Resources:
       ManagedPolicyArns:
         - !Ref ReadOnlyPolicy
         - !If [Operate, !Ref OperatePolicy, !Ref AWS::NoValue]
+        - !If [Bills, !Ref BillPolicy, !Ref AWS::NoValue]
 
   ReadOnlyPolicy:
     Type: AWS::IAM::ManagedPolicy
@@ -96,6 +104,26 @@ Resources:
               - sqs:DeleteMessage
               - sqs:ReceiveMessage
             Resource: !GetAtt Queue.Arn
+
+  BillPolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Condition: Bills
+    Properties:
+      Description: Lets GPU Ledger read one export of the bill.
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Sid: ListTheExport
+            Effect: Allow
+            Action: s3:ListBucket
+            Resource: !Join
+              - ""
+              - - !Sub "arn:${AWS::Partition}:s3:::"
+                - !Select [0, !Split ["/", !Ref BillExport]]
+          - Sid: ReadTheExport
+            Effect: Allow
+            Action: s3:GetObject
+            Resource: !Sub arn:${AWS::Partition}:s3:::${BillExport}/*
 
   OperatePolicy:
     Type: AWS::IAM::ManagedPolicy

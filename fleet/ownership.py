@@ -9,10 +9,11 @@ from django.utils import timezone
 
 from core import audit, live, locks, teams
 from core.models import Organisation, Team
-from core.periods import EPOCH
+from core.periods import EPOCH, from_seconds, to_seconds
 from fleet import cost_facts
 from fleet.cloud import INSTALLATION_TAG
-from fleet.models import Instance
+from fleet.models import Assignment, Instance
+from fleet.pricing.timeline import Timeline
 
 # Held by whatever writes instances, so that a sync never overwrites a person's change.
 INSTANCES_LOCK = "instances"
@@ -101,6 +102,26 @@ def assign(
     }
     audit.record(actor, "assigned", instance, changes)
     set_owner(instance, team, purpose, owner, since=since, from_tags=False)
+
+
+@transaction.atomic
+def assign_where_unowned(
+    instance: Instance, *, team: Team, purpose: str, owner: str, since: datetime, actor: audit.Actor
+) -> None:
+    """Like `assign`, but the times when it had a team stay that team's."""
+    locks.hold_until_commit(INSTANCES_LOCK)
+    instance.refresh_from_db()
+    start, purpose, owner = to_seconds(since), teams.purpose_named(purpose), teams.tidy(owner)
+    past = Timeline((to_seconds(row.since), row) for row in instance.assignments.all())
+    for time in [start, *(change for change in past.changes if change > start)]:
+        was = past.at(time) or Assignment()
+        if was.team:
+            payer, from_tags = (was.team, was.purpose, was.owner), was.from_tags
+        else:
+            payer, from_tags = (team, purpose or was.purpose, owner or was.owner), False
+        set_owner(instance, *payer, since=from_seconds(time), from_tags=from_tags)
+    changes = {"team": team, "purpose": purpose, "owner": owner, "since": since}
+    audit.record(actor, "assigned", instance, {name: (None, new) for name, new in changes.items()})
 
 
 @transaction.atomic

@@ -5,7 +5,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from billing.api import budgets, entries, spend
+from billing.api import assigning, bills, budgets, entries, spend
 from core.access import Can
 from core.api import notifications, organisation, people
 from fleet.api import (
@@ -50,6 +50,9 @@ for prefix, resource in {
     "allocations": allocations.Allocations,
     "api-tokens": people.ApiTokens,
     "audit-log": organisation.AuditLog,
+    "bill-assignments": assigning.BillAssignments,
+    "bill-exports": bills.BillExports,
+    "bills": bills.Bills,
     "budgets": budgets.Budgets,
     "cloud-accounts": accounts.CloudAccounts,
     "code-uploads": uploads.CodeUploads,
@@ -66,6 +69,7 @@ for prefix, resource in {
     "mail": organisation.Outbox,
     "opening-balances": entries.OpeningBalances,
     "rates": accounts.Rates,
+    "reconciliations": bills.Reconciliations,
     "runs": runs.Runs,
     "teams": people.Teams,
     "usage": entries.Usage,
@@ -82,6 +86,8 @@ urlpatterns = [
     path("organisation/", organisation.OrganisationView.as_view(), name="organisation"),
     path("spend/summary/", spend.Summary.as_view(), name="summary"),
     path("spend/ledger/", spend.Ledger.as_view(), name="ledger"),
+    path("spend/unassigned/", assigning.Unassigned.as_view(), name="unassigned"),
+    path("spend/assign/", assigning.Assign.as_view(), name="assign"),
     path("attention/", notifications.Attention.as_view(), name="attention"),
     path("fleet/health/", health.FleetHealth.as_view(), name="health"),
     path("quotes/", quotes.Quotes.as_view(), name="quotes"),

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 _TASKS = {
     "quick": [
         "billing.meter",
+        "billing.wake_due",
         "fleet.ingest",
         "fleet.wake_due",
         "core.wake_due",
@@ -25,13 +26,19 @@ _TASKS = {
         "training.schedule",
     ],
     "mail": ["core.deliver_mail"],
-    "cloud": ["fleet.sync_region", "fleet.advance_launch", "fleet.advance_action"],
-    "events": ["fleet.read_events"],
-    "commands": ["fleet.advance_command"],
-    "bulk": [
+    "cloud": [
+        "fleet.sync_region",
+        "fleet.advance_launch",
+        "fleet.advance_action",
         "fleet.fetch_quotes",
+    ],
+    "events": ["fleet.read_events"],
+    "commands": ["fleet.advance_command", "core.post_webhook"],
+    "bulk": [
+        "billing.import_bill",
+        "billing.check_export",
+        "billing.post_bills",
         "fleet.expire_samples",
-        "core.post_webhook",
         "core.expire",
         "training.expire_uploads",
     ],
@@ -42,6 +49,8 @@ WAITING_QUEUES = ("cloud", "events", "commands")
 
 _SECONDS_BETWEEN = {
     "billing.meter": 2,
+    "billing.wake_due": 10,
+    "billing.post_bills": 60,
     "training.schedule": 2,
     "fleet.ingest": 5,
     "fleet.wake_due": 2,

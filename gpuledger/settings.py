@@ -90,6 +90,7 @@ MIDDLEWARE = [
     "gpuledger.static_files.Middleware",
     "core.middleware.protective_headers",
     "core.middleware.refuse_nul",
+    "billing.middleware.refuse_oversize",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",

@@ -19,7 +19,7 @@ from core.periods import midnight, month_of, previous_month
 from fleet import accounts, rates
 from fleet.cloud import INSTALLATION_TAG
 from fleet.models import CloudAccount, Discount
-from simulator import history, operations
+from simulator import bills, history, operations
 from simulator.agents import Agents
 from simulator.cloud import account_id_of
 from simulator.company import HISTORY_DAYS, ORPHAN, Machine
@@ -56,6 +56,7 @@ def seed(agents: Agents, password: str) -> tuple[User, Researchers]:
     history.replay_readings(agents, now)
     operations.share_out_gpus(agents, users[Role.ADMIN], users[Role.ML])
     history.meter_everything()
+    bills.import_past()
     # Last, so that its short-lived states have not passed by the time that the demo opens.
     researchers = past.replay(agents, users[Role.ADMIN])
     _set_budgets(began, users[Role.FINANCE])
@@ -75,7 +76,10 @@ def _connect_accounts(
             account.event_queue_url = f"https://sqs.invalid/{account_id_of(name)}/gpuledger"
         accounts.save_account(account, actor=admin)
         if name == "production":
-            terms = Discount(account=account, percent=8, starts_at=began, note="Private pricing")
+            percent = bills.PRODUCTION_DISCOUNT_PERCENT
+            terms = Discount(
+                account=account, percent=percent, starts_at=began, note="Private pricing"
+            )
             rates.add_discount(terms, actor=finance)
 
 

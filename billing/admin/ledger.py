@@ -1,4 +1,6 @@
 from django.contrib import admin
+from django.db.models import QuerySet
+from django.http import HttpRequest
 
 from billing.models import (
     DailySpend,
@@ -12,7 +14,7 @@ from core.money import format_usd, to_dollars
 @admin.register(DailySpend)
 class DailySpendAdmin(ReadOnlyAdmin):
     list_display = ["day", "team", "purpose", "instance_type", "kind", "settled"]
-    list_filter = ["kind", "market", "team"]
+    list_filter = ["billed", "kind", "market", "team"]
     date_hierarchy = "day"
     ordering = ["-day"]
 
@@ -24,7 +26,11 @@ class DailySpendAdmin(ReadOnlyAdmin):
 @admin.register(LedgerRow)
 class LedgerRowAdmin(DailySpendAdmin):
     list_display = ["day", "instance", "team", "purpose", "run", "kind", "price_source", "settled"]
+    list_filter = ["counts", *DailySpendAdmin.list_filter]
     search_fields = ["instance__name", "instance__provider_id", "run", "owner"]
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[LedgerRow]:
+        return LedgerRow.every.order_by("-day")
 
 
 @admin.register(MeteringRequest)

@@ -40,6 +40,10 @@ class Charges:
     def of(self, *categories: Category) -> "Charges":
         return Charges([charge for charge in self.each if charge.category in categories])
 
+    def by_type(self) -> dict[str, "Charges"]:
+        names = sorted({charge.row_type for charge in self.each})
+        return {name: Charges([c for c in self.each if c.row_type == name]) for name in names}
+
     @property
     def gpu(self) -> "Charges":
         return Charges([charge for charge in self.each if charge.gpu])
@@ -255,9 +259,9 @@ class BillLine(models.Model):
 
 
 class BillAssignment(models.Model):
-    """Who pays for billed spend that matches no machine and has no team tag. The newest wins."""
+    """Who pays for billed spend that matches no machine and has no team tag. The oldest wins."""
 
-    account = models.CharField(max_length=200)
+    account = models.CharField(max_length=200, blank=True)
     instance_type = models.CharField(max_length=220, blank=True)
     since = models.DateField(validators=[MinValueValidator(EARLIEST.date())])
     team = models.ForeignKey(Team, models.PROTECT, related_name="+")
@@ -265,7 +269,7 @@ class BillAssignment(models.Model):
     owner = models.CharField(max_length=100, blank=True, validators=[one_line])
 
     class Meta:
-        ordering = ["-id"]
+        ordering = ["id"]
 
     def __str__(self) -> str:
         return f"Billed {self.instance_type or 'GPUs'} in {self.account}"
@@ -310,5 +314,6 @@ class Variance(models.Model):
     commitments = models.BigIntegerField(default=0)
     discounts = models.BigIntegerField(default=0)
     disks = models.BigIntegerField(default=0)
+    disks_billed = models.BigIntegerField(default=0, help_text="No cause: what its disks cost.")
     unseen = models.BigIntegerField(default=0, help_text="Billed, but we never saw it run.")
     unbilled = models.BigIntegerField(default=0, help_text="We saw it run, but it is not billed.")

@@ -26,6 +26,8 @@ def handle_exception(error: Exception, context: dict[str, Any]) -> Response | No
         return Response({"detail": "That clashes with a change made at the same moment."}, 409)
     elif isinstance(error, django_errors.RequestDataTooBig):
         return Response({"detail": "The request is larger than 4 MB."}, 413)
+    elif isinstance(error, django_errors.TooManyFilesSent):
+        return Response({"detail": "A request can carry 100 files. Put more in a ZIP."}, 413)
     return views.exception_handler(error, context)
 
 

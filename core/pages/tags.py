@@ -36,6 +36,13 @@ def usd(amount: Any) -> str:
 
 
 @register.filter
+def signed_usd(amount: Any) -> str:
+    """For a difference."""
+    shown = format_usd(_dollars(amount)) if _known(amount) else UNKNOWN
+    return f"+{shown}" if shown.startswith("$") and shown != "$0.00" else shown
+
+
+@register.filter
 def whole_usd(amount: Any) -> str:
     small = not _known(amount) or abs(_dollars(amount)) < 100
     return usd(amount) if small else format_usd(_dollars(amount), most_places=0)
@@ -104,6 +111,11 @@ def duration(seconds: float) -> str:
     if seconds >= 1000 * 3600:
         return f"{seconds / 86400:,.0f}\u00a0days"
     return f"{seconds / 3600:,.1f} h".replace(".0 ", " ")
+
+
+@register.filter
+def hours(seconds: int) -> str:
+    return f"{seconds / 3600:,.1f}"
 
 
 @register.filter

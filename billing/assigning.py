@@ -1,0 +1,167 @@
+"""Finding spend that no team pays for, and giving it to one from a date."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.db import transaction
+from django.db.models import Q
+from django.utils import timezone
+
+from billing import accounts, entries, ledger, spend
+from billing.models import BillAssignment, Kind, OpeningBalance, Posting, UsageEntry
+from core import audit, teams
+from core.models import Team
+from core.money import to_dollars
+from core.periods import midnight
+from fleet import ownership
+from fleet.models import Instance
+from fleet.models.prices import EARLIEST
+
+MOST_SOURCES = 200
+_BY = ("instance_id", "kind", "account", "instance_type")
+# A GPU that is held is charged to its holder, whoever owns the machine.
+_UNASSIGNED = Q(team=None, run="")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A machine, a type on a bill that matches no machine, or a kind of entry."""
+
+    key: str
+    name: str
+    detail: str
+    url: str
+    total: spend.Total
+
+
+@dataclass(frozen=True)
+class Order:
+    sources: Collection[str]
+    team: Team
+    since: date
+    purpose: str = ""
+    owner: str = ""
+
+
+@dataclass(frozen=True)
+class Effect:
+    """From the order's date until now."""
+
+    moved: Decimal
+    team_before: Decimal
+    unassigned_before: Decimal
+
+    @property
+    def team_after(self) -> Decimal:
+        return self.team_before + self.moved
+
+    @property
+    def unassigned_after(self) -> Decimal:
+        return self.unassigned_before - self.moved
+
+
+def _key(labels: dict[str, Any]) -> str:
+    if labels["instance_id"]:
+        return f"instance:{labels['instance_id']}"
+    if labels["billed"]:
+        return f"bill:{labels['instance_type']}:{labels['account']}"
+    return str(labels["kind"])
+
+
+def _by_source(first: date, end: date, now: datetime) -> dict[str, spend.Total]:
+    totals: dict[str, spend.Total] = defaultdict(spend.Total)
+    found = spend.between(first, end, now, by=_BY, where=_UNASSIGNED, detailed=True)
+    for labels, total in found.lines:
+        totals[_key(labels)] += total
+    return totals
+
+
+def sources(first: date, end: date) -> list[Source]:
+    """Largest first."""
+    totals = _by_source(first, end, timezone.now())
+    ids = [key.removeprefix("instance:") for key in totals if key.startswith("instance:")]
+    machines, names = Instance.objects.select_related("account").in_bulk(ids), accounts.names()
+    found = []
+    for key, total in sorted(totals.items(), key=lambda item: (-item[1].micros, item[0])):
+        kind, _, rest = key.partition(":")
+        if kind == "instance":
+            machine = machines[int(rest)]
+            detail = f"{machine.instance_type} · {machine.account or 'On-prem'}"
+            found.append(Source(key, str(machine), detail, machine.get_absolute_url(), total))
+        elif kind == "bill":
+            instance_type, _, account = rest.partition(":")
+            detail = f"Billed, with no machine to match · {names.get(account, account)}"
+            found.append(Source(key, instance_type or "GPUs", detail, "", total))
+        else:
+            found.append(Source(key, Kind(kind).label, "Each entry moves whole", "", total))
+    return found
+
+
+def preview(order: Order) -> Effect:
+    """Raises ValidationError for an order that cannot be carried out."""
+    now = timezone.now()
+    if not EARLIEST.date() <= order.since <= now.date():
+        raise ValidationError({"since": f"Choose a day from {EARLIEST.year} up to today."})
+    if not 0 < len(order.sources) <= MOST_SOURCES:
+        raise ValidationError({"sources": f"Choose from 1 to {MOST_SOURCES} things to assign."})
+    unassigned = _by_source(order.since, date.max, now)
+    if stray := next((key for key in order.sources if key not in unassigned), None):
+        day = f"{order.since.day} {order.since:%B %Y}"
+        name = next((s.name for s in sources(date.min, date.max) if s.key == stray), stray)
+        raise ValidationError({"sources": f"“{name}” has no unassigned spend from {day} on."})
+    moved = sum(unassigned[key].micros for key in set(order.sources))
+    by_team = spend.between(order.since, date.max, now, by=["team_id"])
+    team, nobody = (by_team.where(team_id=pk).total.micros for pk in (order.team.pk, None))
+    if Kind.ENTERED in order.sources:
+        entered = Q(usage_entry__in=_entered_since(order.since))
+        earlier = spend.between(date.min, order.since, now, where=entered, detailed=True).total
+        moved, nobody = moved + earlier.micros, nobody + earlier.micros
+    return Effect(*map(to_dollars, (moved, team, nobody)))
+
+
+def _entered_since(day: date) -> Any:
+    return UsageEntry.objects.filter(team=None, ended_at__gt=midnight(day))
+
+
+@transaction.atomic
+def assign(order: Order, *, actor: audit.Actor) -> Effect:
+    """The ledger follows within seconds. What had a team keeps it."""
+    effect = preview(order)
+    payer: dict[str, Any] = {"team": order.team, "purpose": order.purpose, "owner": order.owner}
+    # Machines first, since the instances' lock comes before the ledger's.
+    for key in sorted(set(order.sources), key=lambda key: not key.startswith("instance:")):
+        kind, _, rest = key.partition(":")
+        if kind == "instance":
+            machine, since = Instance.objects.get(pk=rest), midnight(order.since)
+            ownership.assign_where_unowned(machine, **payer, since=since, actor=actor)
+        elif kind == "bill":
+            instance_type, _, account = rest.partition(":")
+            rule = BillAssignment(account=account, instance_type=instance_type, since=order.since)
+            rule.team, rule.purpose, rule.owner = payer.values()
+            save_rule(rule, actor=actor)
+        else:
+            opening = OpeningBalance.objects.filter(team=None, month__gte=order.since)
+            for entry in _entered_since(order.since) if kind == Kind.ENTERED else opening:
+                entry.team, entry.purpose = order.team, order.purpose or entry.purpose
+                entries.save_entry(entry, actor=actor)
+    return effect
+
+
+@transaction.atomic
+def save_rule(rule: BillAssignment, *, actor: audit.Actor) -> None:
+    ledger.lock()
+    rule.purpose, rule.owner = teams.purpose_named(rule.purpose), teams.tidy(rule.owner)
+    audit.save(rule, actor=actor)
+    ledger.post_again(Posting.objects.filter(day__gte=rule.since))
+
+
+@transaction.atomic
+def delete_rule(rule: BillAssignment, *, actor: audit.Actor) -> None:
+    ledger.lock()
+    ledger.post_again(Posting.objects.filter(day__gte=rule.since))
+    audit.delete(rule, actor=actor)

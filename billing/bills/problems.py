@@ -1,0 +1,32 @@
+"""What "Needs attention" says of bills."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+
+from django.urls import reverse
+from django.utils import timezone
+
+from billing.models import Bill, BillExport
+from core import attention
+
+_FAILURE_SHOWN_FOR = timedelta(days=7)
+
+
+def troubled_exports() -> Iterator[attention.Item]:
+    """Whoever uploads a bill sees it fail. Nobody watches an export."""
+    exports = list(BillExport.objects.all())
+    for export in exports:
+        if export.error:
+            title = f"The bill export {export} cannot be read"
+            yield attention.Item(f"export:{export.pk}", title, export.error, reverse("bills"))
+    if not exports:
+        return
+    recent = Bill.objects.filter(
+        export__isnull=False, finished_at__gt=timezone.now() - _FAILURE_SHOWN_FOR
+    )
+    newest = {(b.export_id, b.manifest and b.manifest["month"]): b for b in recent.order_by("id")}
+    for bill in newest.values():
+        if bill.status == Bill.Status.FAILED:
+            key = f"bill:{bill.export_id}:{bill.manifest and bill.manifest['month']}"
+            title = f"A delivery from {bill.export} could not be imported"
+            yield attention.Item(key, title, bill.error, bill.get_absolute_url())

@@ -1,0 +1,67 @@
+from decimal import Decimal
+
+from billing.bills import posting
+from tests.billing.sample_bills import by_team, cur, row, upload
+
+
+def settle(world):
+    world.meter()
+    posting.catch_up()
+
+
+def test_unassigned_spend_moves_from_a_date_by_what_the_preview_said(world):
+    world.aws.price("g5.xlarge", "1")
+    world.go_to(2026, 11, 11)
+    machine = world.aws.launch()
+    world.sync()
+    world.go_to(2026, 11, 13)
+    world.aws.tag(machine, team="Vision")
+    world.sync()
+    world.go_to(2026, 11, 15)
+    world.post("teams", name="Speech")
+    world.post("usage", gpu_type="H100", hours=2, cost_per_hour=3, purpose="tests")
+    elsewhere = {"payer": "222222222222", "account": "222222222222"}
+    upload(world, cur(*(row(day, 5, "Host:ml.g5.xlarge", **elsewhere) for day in (11, 12, 13))))
+    found = world.get("spend/unassigned/")["results"]
+    assert [Decimal(source["cost"]) for source in found] == [48, 15, 6]
+    order = {"sources": [source["id"] for source in found], "team": "Speech", "since": "2026-11-12"}
+
+    preview = world.post("spend/assign", **order, preview=True)
+    settle(world)
+    assert by_team(world) == {"Unassigned": 69, "Vision": 48}
+    assert world.post("spend/assign", **order) == preview
+    settle(world)
+
+    assert (Decimal(preview["moved"]), Decimal(preview["unassigned_after"])) == (40, 0)
+    # The days that were Vision's stay Vision's, and its tag still decides.
+    assert by_team(world) == {"Unassigned": 29, "Vision": 48, "Speech": 40}
+    assert world.instance(machine)["follows_tags"]
+
+    [rule] = world.get("bill-assignments/")["results"]
+    world.api.delete(f"/api/v1/bill-assignments/{rule['id']}/")
+    settle(world)
+    assert by_team(world)["Speech"] == 30
+
+
+def test_the_page_previews_before_it_assigns_and_names_what_cannot_move(world, page_as):
+    world.aws.price("g5.xlarge", "1")
+    machine = world.aws.launch(tags={"Name": "<b>box"})
+    world.sync()
+    world.wait(hours=2)
+    world.aws.terminate(machine)
+    world.sync()
+    world.wait(days=1)
+    team, finance = world.post("teams", name="Speech")["id"], page_as("finance")
+    form = {"sources": f"instance:{world.instance(machine)['id']}", "team": team}
+
+    late = finance.post("/spend/unassigned/", form | {"since": "2026-11-11", "confirm": 1})
+    assert "“&lt;b&gt;box” has no unassigned spend from 11 November 2026 on" in late.text
+    form["since"] = "2026-11-01"
+    assert "Assign $2.00 to Speech?" in finance.post("/spend/unassigned/", form).text
+    settle(world)
+    assert by_team(world) == {"Unassigned": 2}
+
+    finance.post("/spend/unassigned/", form | {"confirm": 1})
+    settle(world)
+    assert by_team(world) == {"Speech": 2}
+    assert world.get("audit-log/")["results"][0]["actor"] == "finance"
