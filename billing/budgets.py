@@ -2,20 +2,24 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import date, datetime, timedelta
+from datetime import date, datetime
 from decimal import ROUND_DOWN, Decimal
+from functools import cached_property
 from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db import transaction
 
 from billing import spend
+from billing.forecast import Forecast, Point
 from billing.models import Budget
 from billing.models.budgets import parse_threshold
+from billing.outlook import Outlook
 from core import audit, live, teams
 from core.money import cost_between, to_dollars, to_micros
-from core.periods import midnight, next_month, this_month, to_seconds
+from core.periods import from_seconds, midnight, month_of, next_month, this_month, to_seconds
 from core.wakeups import wake
+from fleet import admission
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Standing:
     amount: Decimal
     total: spend.Total
     now: datetime
+    outlook: Outlook
 
     @property
     def spent(self) -> Decimal:
@@ -45,15 +50,43 @@ class Standing:
         return [percent for percent in thresholds if self.spent * 100 >= self.amount * percent]
 
     @property
+    def is_current(self) -> bool:
+        return self.month == month_of(self.now)
+
+    @cached_property
+    def ahead(self) -> Forecast:
+        """Another month has nothing ahead of it."""
+        spent = self.total.micros
+        if not self.is_current:
+            return Forecast([Point(to_seconds(self.now), spent, spent, spent)])
+        return self.outlook.forecast(scope_of(self.budget), spent)
+
+    @property
     def forecast(self) -> Decimal:
-        return month_end_at_this_rate(self.total, self.month, self.now)
+        return to_dollars(self.ahead.end.expected)
+
+    @property
+    def forecast_low(self) -> Decimal:
+        return to_dollars(self.ahead.end.low)
+
+    @property
+    def forecast_high(self) -> Decimal:
+        return to_dollars(self.ahead.end.high)
 
     @property
     def runs_out_at(self) -> datetime | None:
-        """When the money goes at the present burn rate, if that is within the month."""
-        if self.remaining <= 0 or self.forecast <= self.amount:
-            return None
-        return self.now + timedelta(hours=to_micros(self.remaining) / self.total.hourly)
+        """When the forecast passes the amount, if that is still to come in the month."""
+        second = self.ahead.reaches(to_micros(self.amount))
+        return None if second is None else from_seconds(second)
+
+    @cached_property
+    def committed(self) -> Decimal:
+        """What running machines and admitted work will still cost this month."""
+        return to_dollars(self.outlook.committed(scope_of(self.budget)) if self.is_current else 0)
+
+    @property
+    def free(self) -> Decimal:
+        return self.remaining - self.committed
 
     @property
     def level(self) -> str:
@@ -78,8 +111,12 @@ def standings(
     now: datetime,
     budgets: Iterable[Budget] | None = None,
     spent: spend.Spend | None = None,
+    outlook: Outlook | None = None,
 ) -> list[Standing]:
-    """For the budgets that existed in the month. `spent` must be grouped by team and purpose."""
+    """For the budgets that existed in the month. `spent` must be grouped by team and purpose.
+
+    Nothing is read for a forecast until one is asked for.
+    """
     if budgets is None:
         budgets = Budget.objects.select_related("team").prefetch_related("amounts")
     amounts = [(budget, amount) for budget in budgets if (amount := budget.amount_in(month))]
@@ -88,8 +125,9 @@ def standings(
     spent = (spent or spend.in_month(month, now, by=("team_id", "purpose"))).merged(
         "team_id", "purpose"
     )
+    outlook = outlook or Outlook(now)
     return [
-        Standing(budget, month, amount, spent.where(**scope_of(budget)).total, now)
+        Standing(budget, month, amount, spent.where(**scope_of(budget)).total, now, outlook)
         for budget, amount in amounts
     ]
 
@@ -112,6 +150,7 @@ def save_budget(budget: Budget, *, actor: audit.Actor) -> None:
     audit.save(budget, actor=actor)
     budget.amounts.update_or_create(month=this_month(), defaults={"amount": budget.amount})
     wake("billing.meter")
+    admission.reconsider()
     live.publish("spend")
 
 
@@ -120,4 +159,5 @@ def end_budget(budget: Budget, *, actor: audit.Actor) -> None:
     """It is gone from this month on. Its past months and alerts stay."""
     if Budget.objects.current().filter(pk=budget.pk).update(ended_month=this_month()):
         audit.record(actor, "ended", budget)
+        admission.reconsider()
         live.publish("spend")

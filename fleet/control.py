@@ -8,6 +8,8 @@ from django.utils import timezone
 
 from core import access, audit, leases, live, locks
 from core.wakeups import wake
+from fleet import admission
+from fleet.admission import Ask, RequestKind, Verdict
 from fleet.cloud import Cause, Cloud, CloudError, cloud_for
 from fleet.models import Instance, InstanceAction, Market, RegionSync
 from fleet.ownership import INSTANCES_LOCK
@@ -64,8 +66,40 @@ def request(instance: Instance, kind: str, *, actor: audit.Actor, reason: str = 
         return  # asking twice is harmless
     if obstacle := _obstacle(instance, kind):
         raise ValidationError(obstacle)
-    _queue(instance, kind, str(actor or "system"), reason)
+    by, held = str(actor or "system"), ""
+    if kind == Kind.START:
+        held = admission.gate().admit(_ask_to_start(instance, by), was_held=False).message
+    _queue(instance, kind, by, reason, error=held)
     audit.record(actor, f"asked to {kind}", instance, {"reason": (None, reason)})
+
+
+def preview_start(instance: Instance) -> Verdict | None:
+    return admission.gate().preview(_ask_to_start(instance, ""))
+
+
+def _ask_to_start(instance: Instance, by: str) -> Ask:
+    """Its disks are paid for either way."""
+    ends_at = instance.attempt.launch.ends_at if instance.attempt else None
+    seconds = round((ends_at - timezone.now()).total_seconds()) if ends_at else 0
+    return Ask(
+        kind=RequestKind.START,
+        subject_id=instance.pk,
+        name=str(instance),
+        requested_by=by,
+        team_id=instance.team_id,
+        purpose=instance.purpose,
+        hourly_micros=instance.cost.hourly_micros if hasattr(instance, "cost") else None,
+        seconds=seconds if seconds > 0 else None,
+    )
+
+
+def hasten_held() -> None:
+    waiting = InstanceAction.objects.filter(
+        kind=Kind.START, status=Status.PENDING, accepted_at=None
+    )
+    for action_id in list(waiting.values_list("pk", flat=True)):
+        waiting.filter(pk=action_id).update(due_at=timezone.now())
+        wake("fleet.advance_action", action_id)
 
 
 @transaction.atomic
@@ -77,18 +111,16 @@ def withdraw(instance: Instance, *, actor: audit.Actor) -> None:
     if not waiting.update(status=Status.WITHDRAWN, error="", due_at=None, lease=None):
         raise ValidationError(f"No request for {instance} is waiting for AWS to accept it.")
     Instance.objects.filter(pk=instance.pk).update(asked_to="")
+    admission.gate().withdraw(RequestKind.START, instance.pk)
     audit.record(actor, "withdrew the request for", instance)
     live.publish("instances")
 
 
-def _queue(
-    instance: Instance, kind: str, by: str, reason: str, *, request_only: bool = False
-) -> None:
+def _queue(instance: Instance, kind: str, by: str, reason: str, **fields: object) -> None:
     pending = instance.actions.filter(status=Status.PENDING)
-    pending.update(status=Status.SUPERSEDED, due_at=None, lease=None)
-    action = instance.actions.create(
-        kind=kind, requested_by=by, reason=reason, request_only=request_only
-    )
+    if pending.update(status=Status.SUPERSEDED, due_at=None, lease=None):
+        admission.gate().withdraw(RequestKind.START, instance.pk)
+    action = instance.actions.create(kind=kind, requested_by=by, reason=reason, **fields)
     instance.asked_to = kind
     instance.save(update_fields=["asked_to"])
     wake("fleet.advance_action", action.pk)
@@ -99,6 +131,8 @@ def advance(action_id: int) -> None:
     lease = leases.take(InstanceAction, action_id)
     if not lease or not (action := lease.row.select_related("instance__account").first()):
         return
+    if action.kind == Kind.START and not action.accepted_at and _is_kept_back(lease, action):
+        return
     status, error = _step(action)
     if status == Status.PENDING:
         lease.again_in(
@@ -108,6 +142,33 @@ def advance(action_id: int) -> None:
         _finish(lease, action, status, error)
     if error != action.error:
         live.publish("instances")
+
+
+@transaction.atomic
+def _is_kept_back(lease: leases.Lease, action: InstanceAction) -> bool:
+    """A start that a budget holds asks again. If it may not go on now, the lease is given up."""
+    gate, instance = admission.gate(), action.instance
+    locks.hold_until_commit(INSTANCES_LOCK)
+    if not lease.row.exists():
+        return True  # it was withdrawn meanwhile
+    if not gate.is_held(RequestKind.START, instance.pk):
+        return False
+    if instance.state != "stopped":
+        gate.withdraw(RequestKind.START, instance.pk)
+        # Somebody has started or ended it by other means.
+        _finish(lease, action, Status.SUPERSEDED)
+        return True
+    verdict = gate.admit(_ask_to_start(instance, action.requested_by), was_held=True)
+    if verdict.held:
+        lease.again_in(admission.ASK_AGAIN_S, error=verdict.message)
+        live.publish("instances")
+        return True
+    # The time that it has to take effect, and for which a failure is shown, begins now.
+    action.requested_at = timezone.now()
+    lease.row.update(requested_at=action.requested_at)
+    if verdict.declined:
+        _finish(lease, action, Status.FAILED, f"It was held by its budget. {verdict.message}")
+    return verdict.declined
 
 
 def _step(action: InstanceAction) -> tuple[str, str]:

@@ -6,6 +6,7 @@ from django.utils import timezone
 
 from billing import budgets, spend
 from billing.models import Budget, LedgerRow
+from billing.outlook import Outlook
 from billing.pages import budget_charts, months
 from billing.pages.spend import breakdowns
 from core import attention
@@ -26,8 +27,10 @@ def overview(request: Request) -> HttpResponse:
     now = timezone.now()
     month = month_of(now)
     spent = spend.in_month(month, now, by=spend.BY_GROUPINGS)
-    standings = budgets.standings(month, now, spent=spent)
+    outlook = Outlook(now)
+    standings = budgets.standings(month, now, spent=spent, outlook=outlook)
     standing = budgets.organisation_standing(standings)
+    ahead = standing.ahead if standing else outlook.forecast({}, spent.total.micros)
     health = summary.summarise(now)
     running = Instance.objects.filter(state=InstanceState.RUNNING)
     steps = {
@@ -40,11 +43,11 @@ def overview(request: Request) -> HttpResponse:
         "getting_started": not (steps["budget"] and (steps["aws"] or steps["host"])),
         "is_empty": not Instance.objects.exists() and not LedgerRow.objects.exists(),
         "total": spent.total,
-        "forecast": budgets.month_end_at_this_rate(spent.total, month, now),
+        "ahead": ahead,
         "last_month": spend.in_month(previous_month(month), now).total,
         "standing": standing,
         "standings": sorted(standings, key=lambda s: -s.percent_used)[:6],
-        "chart": budget_charts.cumulative(spent, month, now, standing),
+        "chart": budget_charts.cumulative(spent, month, now, standing, ahead),
         "attention": attention.items(),
         "teams": breakdowns(spent, {})["team"][:6],
         "runs": listing.rows(listing.most_pressing()[:_RUNS_SHOWN]),

@@ -1,7 +1,7 @@
 """Submitting, cloning and cancelling runs, for the pages, the API and the admin site alike."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from secrets import token_hex
 from typing import Any
@@ -13,9 +13,10 @@ from django.utils import timezone
 from core import access, audit, live, locks, teams
 from core.models import User
 from fleet import specs
+from fleet.admission import Verdict
 from fleet.launching import requests
 from fleet.models import Launch
-from training import lifecycle, secrets
+from training import budgeting, lifecycle, secrets
 from training.models import Run, RunMarket, RunState
 from training.recommending import asking
 from training.scheduling import choosing, machines, placing, watching
@@ -29,6 +30,9 @@ class Preview:
     hourly_cost: Decimal | None
     """Of the machines that it would launch. None if it would launch none, or they are unpriced."""
     warnings: list[str]
+    price: budgeting.Price | None = None
+    """Of the place that it would get, now or once that is free."""
+    budget_check: Verdict | None = None
 
 
 def may_see_inside(user: Any, run: Run) -> bool:
@@ -119,23 +123,42 @@ def _check_resuming(run: Run, actor: User) -> None:
 
 def preview(run: Run, secret_values: Mapping[str, str], *, actor: User) -> Preview:
     check(run, secret_values, actor=actor)
+    found = _where_it_would_go(run, actor)
+    if not found.price or not (verdict := budgeting.preview(run, found.price)):
+        return found
+    outlook = found.outlook
+    if verdict.held:
+        outlook = f"Once its budget allows: {outlook.replace('start now,', 'start', 1)}"
+    return replace(found, outlook=outlook, budget_check=verdict)
+
+
+def _where_it_would_go(run: Run, actor: User) -> Preview:
     now = timezone.now()
-    choice = choosing.choose(placing.need_of(run, now), placing.survey(now))
+    need, hosts = placing.need_of(run, now), placing.survey(now)
+    choice = choosing.choose(need, hosts)
+
+    def on_hosts(outlook: str) -> Preview:
+        seats = choice.seats or choosing.once_free(need, hosts)
+        price = budgeting.price_of_seats(seats) if seats else None
+        return Preview(outlook, None, list(_warnings(run, None)), price)
+
     if choice.seats:
         where = ", ".join(seat.machine.name for seat in choice.seats)
-        return Preview(f"It would start now, on {where}.", None, list(_warnings(run, None)))
+        return on_hosts(f"It would start now, on {where}.")
     if run.market == RunMarket.EXISTING or not choice.may_launch:
-        return Preview(f"It would wait. {choice.why_not}", None, list(_warnings(run, None)))
+        return on_hosts(f"It would wait. {choice.why_not}")
     try:
         launch = machines.plan(run, run.nodes)
         found = requests.check(launch, actor=actor)
     except ValidationError as refusal:
         why = f"{choice.why_not} It cannot launch machines. {' '.join(refusal.messages)}"
-        return Preview(f"It would wait. {why}", None, list(_warnings(run, None)))
+        return on_hosts(f"It would wait. {why}")
     first = found.first_choice
     market = launch.get_market_display().lower()
     outlook = f"No host has room, so it would launch {run.nodes} × {first.instance_type}, {market}."
-    return Preview(outlook, found.hourly_cost, [*_warnings(run, launch), *found.warnings])
+    warnings = [*_warnings(run, launch), *found.warnings]
+    price = budgeting.price_of_launch(run, found, run.nodes)
+    return Preview(outlook, found.hourly_cost, warnings, price)
 
 
 def _warnings(run: Run, launch: Launch | None) -> Iterator[str]:
@@ -160,7 +183,7 @@ def submit(run: Run, secret_values: Mapping[str, str], *, actor: User) -> Run:
         if any(getattr(earlier, name) != getattr(run, name) for name in asked):
             raise ValidationError({"request_id": f"It was used for another run, {earlier}."})
         return earlier
-    warnings = preview(run, secret_values, actor=actor).warnings
+    warnings = _where_it_would_go(run, actor).warnings
     run.purpose = teams.purpose_named(run.purpose)
     secrets.seal(run, secret_values)
     run.waiting_since, run.reason = timezone.now(), "Looking for a place."
@@ -221,5 +244,6 @@ def cancel(run: Run, *, save: bool = True, actor: audit.Actor) -> None:
         watching.watch(run, attempt, timezone.now())
         lifecycle.hasten(run)
     else:
+        budgeting.withdraw(run)
         watching.end_stopped(run)
     live.publish("runs")

@@ -1,20 +1,18 @@
 from typing import Any
 
+from django import forms
 from django.contrib import admin
 
-from billing import budgets
-from billing.models import (
-    Budget,
-    BudgetAlert,
-    BudgetAmount,
-)
+from billing import budgets, holds
+from billing.models import Budget, BudgetAlert, BudgetAmount, Hold, HoldStatus
 from core.admin.base import EditableAdmin, ReadOnlyAdmin, service_action
 
 
 @admin.register(Budget)
 class BudgetAdmin(EditableAdmin):
     fields = ["name", "amount", "team", "purpose", "emails", "thresholds"]
-    list_display = ["name", "amount", "team", "purpose", "thresholds", "ended_month"]
+    fields += ["forecast_alert", "enforce"]
+    list_display = ["name", "amount", "team", "purpose", "thresholds", "enforce", "ended_month"]
     search_fields = ["name"]
     actions = [service_action("End from this month on", budgets.end_budget)]
 
@@ -30,5 +28,33 @@ class BudgetAmountAdmin(ReadOnlyAdmin):
 
 @admin.register(BudgetAlert)
 class BudgetAlertAdmin(ReadOnlyAdmin):
-    list_display = ["budget", "month", "threshold", "spent", "amount", "raised_at", "mail"]
-    list_filter = ["budget", "month"]
+    list_display = ["budget", "month", "kind", "threshold", "spent", "amount", "raised_at", "mail"]
+    list_filter = ["budget", "month", "kind"]
+
+
+class DecisionForm(forms.ModelForm[Hold]):
+    decision = forms.ChoiceField(
+        choices=[("", "Choose…"), ("approve", "Approve an exception"), ("decline", "Decline")]
+    )
+
+
+@admin.register(Hold)
+class HoldAdmin(EditableAdmin):
+    """A request that is still held can be decided, and nothing else about it changed."""
+
+    form = DecisionForm
+    fields = ["name", "requested_by", "budget", "message", "decision", "reason"]
+    readonly_fields = ["name", "requested_by", "budget", "message"]
+    list_display = ["name", "kind", "status", "budget", "expected_cost", "requested_by", "held_at"]
+    list_filter = ["status", "kind", "budget"]
+    search_fields = ["name", "requested_by"]
+
+    def has_add_permission(self, request: Any) -> bool:
+        return False
+
+    def has_change_permission(self, request: Any, obj: Any = None) -> bool:
+        return obj is None or obj.status == HoldStatus.HELD
+
+    def save(self, row: Hold, *, form: Any, request: Any) -> None:
+        decide = holds.approve if form.cleaned_data["decision"] == "approve" else holds.decline
+        decide(row, reason=form.cleaned_data["reason"], actor=request.user)

@@ -7,12 +7,14 @@ from rest_framework import mixins, serializers
 
 from billing import budgets, spend
 from billing.models import Budget, BudgetAlert
+from billing.outlook import Outlook
 from billing.selection import month_or_this
 from core.access import Can
 from core.api.base import Creatable, Editable, Money, Resource, Serializer, optional_team
 from core.models import MailStatus
 
 MONTH = OpenApiParameter("month", str, description="YYYY-MM. Default: this month, in UTC.")
+_FIGURES = ("amount", "spent", "committed", "forecast", "forecast_low", "forecast_high")
 
 
 class BudgetSerializer(Serializer):
@@ -22,28 +24,41 @@ class BudgetSerializer(Serializer):
     spent = Money(read_only=True, allow_null=True)
     percent_used = serializers.FloatField(read_only=True, allow_null=True)
     burn_rate = Money(read_only=True, allow_null=True, help_text="Per hour, now.")
-    forecast = Money(read_only=True, allow_null=True, help_text="Month end at this burn rate.")
+    forecast = Money(read_only=True, allow_null=True, help_text="Spend at the month's end.")
+    forecast_low = Money(read_only=True, allow_null=True, help_text="1 month in 10 ends lower.")
+    forecast_high = Money(read_only=True, allow_null=True, help_text="1 month in 10 ends higher.")
+    runs_out_at = serializers.DateTimeField(
+        read_only=True, allow_null=True, help_text="Null if it lasts the month, or is used up."
+    )
+    committed = Money(
+        read_only=True,
+        allow_null=True,
+        help_text="What running machines and admitted work will still cost this month.",
+    )
 
     class Meta:
         model = Budget
         fields = ["id", "name", "amount", "team", "purpose", "emails", "thresholds", "enforce"]
-        fields += ["spent", "percent_used", "burn_rate", "forecast"]
+        fields += ["spent", "percent_used", "burn_rate", "forecast", "forecast_low"]
+        fields += ["forecast_high", "runs_out_at", "committed", "forecast_alert"]
 
     @cached_property
-    def _month_so_far(self) -> tuple[Any, Any, spend.Spend]:
+    def _month_so_far(self) -> tuple[Any, Outlook, spend.Spend]:
         """Read once for a whole list."""
         month, now = month_or_this(self.context["request"].GET.get("month")), timezone.now()
         by = ("team_id", "purpose")
-        return month, now, spend.in_month(month, now, by=by).merged(*by)
+        return month, Outlook(now), spend.in_month(month, now, by=by).merged(*by)
 
     def to_representation(self, instance: Budget) -> dict[str, Any]:
-        month, now, spent = self._month_so_far
+        month, outlook, spent = self._month_so_far
         shown = super().to_representation(instance) | {"thresholds": instance.thresholds}
-        for standing in budgets.standings(month, now, [instance], spent):
-            money = {name: getattr(standing, name) for name in ("amount", "spent", "forecast")}
+        for standing in budgets.standings(month, outlook.now, [instance], spent, outlook):
+            money = {name: getattr(standing, name) for name in _FIGURES}
             money["burn_rate"] = standing.total.burn_rate
             shown |= {name: Money().to_representation(value) for name, value in money.items()}
             shown["percent_used"] = float(standing.percent_used)
+            when = standing.runs_out_at
+            shown["runs_out_at"] = when and serializers.DateTimeField().to_representation(when)
         return shown
 
 
@@ -77,11 +92,11 @@ class BudgetAlertSerializer(Serializer):
     class Meta:
         model = BudgetAlert
         fields = ["id", "budget", "budget_name", "month", "threshold", "amount", "spent"]
-        fields += ["raised_at", "mail", "mail_status"]
+        fields += ["raised_at", "mail", "mail_status", "kind", "forecast"]
 
 
 class Alerts(Resource):
     queryset = BudgetAlert.objects.select_related("budget", "mail")
     serializer_class = BudgetAlertSerializer
-    filterset_fields = ["budget"]
+    filterset_fields = ["budget", "kind"]
     to_read = Can.READ

@@ -72,9 +72,14 @@ class Budget(models.Model):
         validators=[validate_thresholds],
         help_text="Percentages of the amount. Each sends one mail a month.",
     )
+    forecast_alert = models.BooleanField(
+        "alert when the forecast passes it",
+        default=False,
+        help_text="Once a month, as soon as the month is forecast to end above the amount.",
+    )
     enforce = models.BooleanField(
         default=False,
-        help_text="It is kept, but holds nothing back yet.",
+        help_text="Hold back new launches and runs that it has no room for. Nothing is stopped.",
     )
     ended_month = models.DateField(
         null=True, editable=False, help_text="The first month without it."
@@ -125,12 +130,24 @@ class BudgetAmount(models.Model):
         constraints = [models.UniqueConstraint(fields=["budget", "month"], name="one_amount")]
 
 
+class AlertKind(models.TextChoices):
+    SPEND = "spend"
+    FORECAST = "forecast"
+
+
 class BudgetAlert(models.Model):
     budget = models.ForeignKey(Budget, models.PROTECT, related_name="alerts")
+    kind = models.CharField(
+        max_length=10,
+        choices=AlertKind,
+        default=AlertKind.SPEND,
+        help_text="What reached the threshold.",
+    )
     month = models.DateField()
     threshold = models.DecimalField(max_digits=6, decimal_places=2)
     amount = DollarField()
     spent = DollarField()
+    forecast = DollarField(null=True, help_text="The month's end, as it was forecast then.")
     raised_at = models.DateTimeField(default=timezone.now)
     mail = models.ForeignKey(Mail, models.PROTECT, null=True, related_name="alerts")
 
@@ -138,9 +155,11 @@ class BudgetAlert(models.Model):
         ordering = ["-id"]
         constraints = [
             models.UniqueConstraint(
-                fields=["budget", "month", "threshold", "amount"], name="one_alert"
+                fields=["budget", "month", "kind", "threshold", "amount"], name="one_alert"
             )
         ]
 
     def __str__(self) -> str:
+        if self.kind == AlertKind.FORECAST:
+            return f"{self.budget} was forecast to go over"
         return f"{self.budget} reached {self.threshold.normalize():f}%"

@@ -10,7 +10,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from billing import budgets, spend
-from billing.models import Budget, BudgetAlert
+from billing.models import Budget, BudgetAlert, Hold
 from billing.pages import budget_charts, months
 from billing.pages.spend import breakdowns
 from billing.selection import month_or_this
@@ -18,12 +18,19 @@ from core.access import Can
 from core.models import Mail
 from core.pages.base import Form, Request, confirm_page, form_page, page_of, requires
 
+_HOLDS_SHOWN = 10
+
 
 @requires(Can.READ)
 def budget_list(request: Request) -> HttpResponse:
     month = month_or_this(request.GET.get("month"))
     found = sorted(budgets.standings(month, timezone.now()), key=lambda s: -s.percent_used)
-    return render(request, "budgets/budgets.html", months.context(month) | {"standings": found})
+    context = {
+        "standings": found,
+        "held": Hold.objects.undecided().count(),
+        "has_holds": any(s.budget.enforce for s in found) or Hold.objects.exists(),
+    }
+    return render(request, "budgets/budgets.html", months.context(month) | context)
 
 
 @requires(Can.READ)
@@ -33,12 +40,15 @@ def budget(request: Request, pk: int) -> HttpResponse:
     spent = spend.in_month(month, now, by=spend.BY_GROUPINGS, where=Q(**budgets.scope_of(shown)))
     standing = next(iter(budgets.standings(month, now, [shown], spent)), None)
     query = {"month": f"{month:%Y-%m}", "team": str(shown.team or ""), "purpose": shown.purpose}
+    ahead = standing.ahead if standing and standing.is_current else None
     context = months.context(month) | {
         "budget": shown,
+        "ahead": ahead,
+        "holds": _held_by(shown) if ahead else [],
         "standing": standing,
         "query": query,
         "total": spent.total,
-        "chart": budget_charts.cumulative(spent, month, now, standing),
+        "chart": budget_charts.cumulative(spent, month, now, standing, ahead),
         "breakdowns": [
             (spend.GROUPINGS[key], shares)
             for key, shares in breakdowns(spent, query).items()
@@ -49,12 +59,20 @@ def budget(request: Request, pk: int) -> HttpResponse:
     return render(request, "budgets/budget.html", context)
 
 
+def _held_by(shown: Budget) -> list[Hold]:
+    """A request is filed under its tightest budget, but it concerns every one that covers it."""
+    covered = Q(**budgets.scope_of(shown), pk__isnull=False) if shown.enforce else Q()
+    waiting = Hold.objects.undecided().filter(Q(budget=shown) | covered)
+    return list(waiting.select_related("team", "budget")[:_HOLDS_SHOWN])
+
+
 class BudgetForm(Form, forms.ModelForm[Budget]):
     no_team = "Every team"
 
     class Meta:
         model = Budget
         fields = ["name", "amount", "team", "purpose", "emails", "thresholds"]
+        fields += ["forecast_alert", "enforce"]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -90,7 +108,7 @@ def end_budget(request: Request, pk: int) -> HttpResponse:
         request,
         lambda: budgets.end_budget(ended, actor=request.user),
         title=f"End {ended}?",
-        consequence="It sends no more alerts, from this month on. Its past months stay.",
+        consequence="It sends no more alerts, and holds nothing back. Its past months stay.",
         submit="End budget",
         outcome=f"{ended} has ended.",
         back=reverse("budgets"),

@@ -10,7 +10,8 @@ from rest_framework.response import Response
 from core import audit
 from core.access import Can
 from core.api.base import ByName, Creatable, Editable, Money, Serializer, TeamName, optional_team
-from fleet.launching import requests
+from fleet.api.budget_check import budget_check
+from fleet.launching import budgeting, requests
 from fleet.models import CloudAccount, Launch, LaunchAttempt, LaunchProfile
 
 
@@ -67,6 +68,7 @@ class LaunchSerializer(Serializer):
         model = Launch
         fields = ["id", *Launch.ASKED_FIELDS, "region", "requested_by", "requested_at", "state"]
         fields += ["cause", "message", "finished_at", "instances", "cost_to_date", "attempts"]
+        fields += ["ends_at"]
         validators: list[Any] = []  # a repeated request id is an answer, not an error
 
     def get_instances(self, launch: Launch) -> list[int]:
@@ -79,6 +81,7 @@ class PreviewSerializer(serializers.Serializer[Any]):
     hourly_cost = Money(allow_null=True, help_text="All instances and disks, on the first choice.")
     most_hourly_cost = Money(allow_null=True, help_text="On the dearest fallback.")
     warnings = _words()
+    budget_check = budget_check()
 
 
 class Launches(Creatable):
@@ -98,8 +101,9 @@ class Launches(Creatable):
         """A launch's cost and warnings, or why it would be refused. Nothing is launched."""
         asked = self.get_serializer(data=request.data)
         asked.is_valid(raise_exception=True)
-        found = requests.check(Launch(**asked.validated_data), actor=self.actor)
-        return Response(PreviewSerializer(found).data)
+        found = requests.check(launch := Launch(**asked.validated_data), actor=self.actor)
+        shown = vars(found) | {"budget_check": budgeting.preview(launch, found)}
+        return Response(PreviewSerializer(shown).data)
 
     @extend_schema(request=None, responses={202: LaunchSerializer})
     @action(detail=True, methods=["post"])

@@ -13,7 +13,7 @@ from django.core.exceptions import ValidationError
 from django.utils import timezone
 
 from core import leases, live, locks
-from fleet import claims, quotes, specs
+from fleet import admission, claims, quotes, specs
 from fleet.cloud import (
     ATTEMPT_TAG,
     Cause,
@@ -24,7 +24,7 @@ from fleet.cloud import (
     Order,
     cloud_for,
 )
-from fleet.launching import pools, preview, sweep, user_data
+from fleet.launching import budgeting, pools, preview, sweep, user_data
 from fleet.models import (
     EnrollmentToken,
     Instance,
@@ -34,6 +34,7 @@ from fleet.models import (
     Market,
     RegionSync,
 )
+from fleet.models.instances import GONE_STATES
 from fleet.ownership import INSTANCES_LOCK
 from fleet.sync import intervals, recording
 
@@ -80,8 +81,10 @@ class _Step:
 
     def take(self) -> float:
         launch = self.launch
+        if launch.state == LaunchState.HELD:
+            return self._ask_again()
         if launch.state != LaunchState.LAUNCHING:
-            return _NEVER
+            return self._keep_to_time_limit()
         for attempt in self.attempts:
             if attempt.outcome == Outcome.OPEN:
                 return self._resolve(attempt)
@@ -97,6 +100,26 @@ class _Step:
             return self._prepare()
         return self._choose()
 
+    def _ask_again(self) -> float:
+        with self.lease.writing():
+            # Read again now that the row is locked, so that a cancellation is not overtaken.
+            self.launch.refresh_from_db(fields=["cancelled_at"])
+            ending = budgeting.ask_again(self.launch)
+            if ending is not None:
+                self._record_end(*ending)
+                return _NEVER
+        return admission.ASK_AGAIN_S if self.launch.state == LaunchState.HELD else _NOW
+
+    def _keep_to_time_limit(self) -> float:
+        launch = self.launch
+        alive = Instance.objects.filter(attempt__launch=launch).exclude(state__in=GONE_STATES)
+        if not launch.ends_at or launch.cancelled_at or not self._launched:
+            return _NEVER
+        if (left := (launch.ends_at - timezone.now()).total_seconds()) > 0:
+            return left
+        sweep.terminate(alive, "Its launch reached its time limit.")
+        return _NEXT_ROUND_S if alive.exists() else _NEVER
+
     @property
     def _launched(self) -> list[LaunchAttempt]:
         return [attempt for attempt in self.attempts if attempt.outcome == Outcome.LAUNCHED]
@@ -106,10 +129,9 @@ class _Step:
         launch = self.launch
         if launch.cancelled_at:
             return Cause.INVALID, "The launch was cancelled."
-        if (
-            timezone.now() - launch.requested_at
-            > timedelta(minutes=launch.wait_minutes) + _STALE_AFTER
-        ):
+        if launch.ends_at and timezone.now() >= launch.ends_at:
+            return Cause.CAPACITY, "It reached its time limit before it had all its machines."
+        if timezone.now() - launch.began_at > timedelta(minutes=launch.wait_minutes) + _STALE_AFTER:
             return (
                 Cause.UNKNOWN,
                 "It was held up for over an hour, so it was dropped. Launch again.",
@@ -133,7 +155,7 @@ class _Step:
                 for architecture in {known[name].architecture for name in launch.instance_types}
             }
         except CloudError as error:
-            if error.cause.passes and timezone.now() - launch.requested_at < _DOUBT_ENDS_AFTER:
+            if error.cause.passes and timezone.now() - launch.began_at < _DOUBT_ENDS_AFTER:
                 return self._wait(_SOON_S, str(error))
             return self._finish(error.cause, str(error))
         quotes.fetch_wanted(
@@ -141,7 +163,7 @@ class _Step:
         )
         # Another worker may be fetching the prices that the strategy and the ceiling go by.
         fetching = quotes.want(launch.account, [launch.region], launch.instance_types).refreshing
-        if fetching and timezone.now() - launch.requested_at < _WAIT_FOR_PRICES:
+        if fetching and timezone.now() - launch.began_at < _WAIT_FOR_PRICES:
             return self._wait(1, "Asking AWS for prices.")
         # Zones and subnets as pairs, because JSON objects lose their order on PostgreSQL.
         self._save(plan=launch.plan | {"places": list(places.items()), "images": images})
@@ -186,9 +208,7 @@ class _Step:
         reasons = " ".join(dict.fromkeys(attempt.message for attempt in refused))
         reasons = reasons or "Every choice now costs more than the price ceiling."
         only_quota = refused and all(attempt.cause == Cause.QUOTA for attempt in refused)
-        if only_quota or timezone.now() >= launch.requested_at + timedelta(
-            minutes=launch.wait_minutes
-        ):
+        if only_quota or timezone.now() >= launch.began_at + timedelta(minutes=launch.wait_minutes):
             return self._await_start() or self._finish(
                 Cause.QUOTA if only_quota else Cause.CAPACITY, reasons
             )
@@ -298,14 +318,17 @@ class _Step:
 
     def _finish(self, cause: str = "", message: str = "") -> float:
         with self.lease.writing():
-            state = LaunchState.PARTIAL if self._launched else LaunchState.FAILED
-            if self.lease.row.exclude(cancelled_at=None).exists():
-                state, cause, message = LaunchState.CANCELLED, "", ""
-            elif not cause:
-                state = LaunchState.LAUNCHED
-            self._save(state=state, cause=cause, message=message, finished_at=timezone.now())
+            self._record_end(cause, message)
         sweep.terminate_unwanted()
-        return _NEVER
+        return _NOW if self.launch.ends_at else _NEVER
+
+    def _record_end(self, cause: str, message: str) -> None:
+        state = LaunchState.PARTIAL if self._launched else LaunchState.FAILED
+        if self.lease.row.exclude(cancelled_at=None).exists():
+            state, cause, message = LaunchState.CANCELLED, "", ""
+        elif not cause:
+            state = LaunchState.LAUNCHED
+        self._save(state=state, cause=cause, message=message, finished_at=timezone.now())
 
     def _save(self, **fields: object) -> None:
         with self.lease.writing():

@@ -76,10 +76,11 @@ def _priced_zones(launch: Launch, instance_type: str, market: str) -> dict[str, 
 def preview(launch: Launch, candidates: Sequence[Pool]) -> Preview:
     first = pools.choose(candidates, launch.strategy)
     assert first
-    assert launch.profile
+    # A launch that was held may have outlived its profile.
+    disk_gib = launch.plan.get("disk_gib") or (launch.profile.disk_gib if launch.profile else 0)
     now = timezone.now()
     tariff = PriceBook(now).disk(Instance(account=launch.account, region=launch.region), "gp3")
-    disk = tariff.at(to_seconds(now), size_gib=launch.profile.disk_gib, iops=0, mibps=0).micros
+    disk = tariff.at(to_seconds(now), size_gib=disk_gib, iops=0, mibps=0).micros
 
     def total(prices: Sequence[int | None]) -> Decimal | None:
         known = [price for price in prices if price is not None]

@@ -1,7 +1,6 @@
 """Accepting and cancelling launches, and saving the profiles that they use."""
 
-from collections.abc import Iterable
-from datetime import timedelta
+from collections.abc import Callable, Iterable
 
 from django.conf import settings
 from django.core.exceptions import PermissionDenied, ValidationError
@@ -12,10 +11,10 @@ from core import access, audit, live, locks, teams
 from core.models import Organisation, Team, User
 from core.money import format_usd
 from core.wakeups import wake
-from fleet import quotes, specs
+from fleet import admission, quotes, specs
 from fleet.cloud import INSTALLATION_TAG, cloud_for
-from fleet.launching import preview
-from fleet.models import EnrollmentToken, Launch, LaunchProfile, LaunchState, Market
+from fleet.launching import budgeting, preview
+from fleet.models import Launch, LaunchProfile, LaunchState, Market
 
 # By model and memory. For other GPUs, only the profile's size is checked.
 _MIG_PROFILES = {
@@ -23,7 +22,6 @@ _MIG_PROFILES = {
     ("A100", 81920): ("1g.10gb", "1g.20gb", "2g.20gb", "3g.40gb", "4g.40gb", "7g.80gb"),
     ("H100", 81920): ("1g.10gb", "1g.20gb", "2g.20gb", "3g.40gb", "4g.40gb", "7g.80gb"),
 }
-_TOKEN_LIFE = timedelta(hours=6)
 _PROFILE_FIELDS = (
     "subnet_ids",
     "security_group_ids",
@@ -107,7 +105,10 @@ def _check_choices(launch: Launch) -> None:
 
 @transaction.atomic
 def submit(launch: Launch, *, actor: User) -> Launch:
-    """Returns the launch, which is the earlier one if its request id has been seen."""
+    """Returns the launch, which is the earlier one if its request id has been seen.
+
+    One that a budget has no room for is kept, as held.
+    """
     locks.hold_until_commit("launches")
     launch.requested_by = actor.username
     repeated = Launch.objects.filter(requested_by=actor.username, request_id=launch.request_id)
@@ -118,18 +119,34 @@ def submit(launch: Launch, *, actor: User) -> Launch:
         ) != set(launch.instance_types):
             raise ValidationError({"request_id": f"It was used for another launch, {earlier}."})
         return earlier
-    check(launch, actor=actor)
+    budgeting.price(launch, check(launch, actor=actor))
+    launch.state = LaunchState.HELD  # or it would count against itself
+    _store(launch, actor)
+    budgeting.admit(launch, was_held=False)
+    return launch
+
+
+@transaction.atomic
+def submit_for_run(
+    launch: Launch, *, actor: User, admit: Callable[[preview.Preview], bool]
+) -> Launch | None:
+    """The run answers to the budgets. None if `admit`, given the price, says that it may not."""
+    locks.hold_until_commit("launches")
+    launch.requested_by = actor.username
+    if not admit(check(launch, actor=actor)):
+        return None
+    _store(launch, actor)
+    budgeting.begin(launch)
+    return launch
+
+
+def _store(launch: Launch, actor: User) -> None:
     launch.purpose = teams.purpose_named(launch.purpose)
     launch.plan |= {name: getattr(launch.profile, name) for name in _PROFILE_FIELDS}
     launch.plan |= {"tags": _tags(launch), "url": settings.GPULEDGER_URL}
     audit.save(launch, actor=actor)
-    expires_at = timezone.now() + timedelta(minutes=launch.wait_minutes) + _TOKEN_LIFE
-    token = EnrollmentToken(launch=launch, max_uses=launch.count, expires_at=expires_at)
-    token.issue(seed=str(launch.key))
-    token.save()
     wake("fleet.advance_launch", launch.pk)
     live.publish("instances")
-    return launch
 
 
 def _tags(launch: Launch) -> dict[str, str]:
@@ -149,11 +166,10 @@ def _tags(launch: Launch) -> dict[str, str]:
 def cancel(launch: Launch, *, actor: audit.Actor) -> None:
     """Try no more, and terminate whatever it has made or turns out to have made."""
     access.check_operates(actor, launch.team_id)
-    now, unfinished = (
-        timezone.now(),
-        Launch.objects.filter(pk=launch.pk, state=LaunchState.LAUNCHING),
-    )
+    now, states = timezone.now(), (LaunchState.HELD, LaunchState.LAUNCHING)
+    unfinished = Launch.objects.filter(pk=launch.pk, state__in=states)
     if unfinished.filter(cancelled_at=None).update(cancelled_at=now, due_at=now):
+        admission.gate().withdraw(admission.RequestKind.LAUNCH, launch.pk)
         audit.record(actor, "cancelled", launch)
         wake("fleet.advance_launch", launch.pk)
         live.publish("instances")

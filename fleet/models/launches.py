@@ -1,5 +1,6 @@
 import re
 import uuid
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
@@ -135,6 +136,7 @@ class LaunchProfile(models.Model):
 
 
 class LaunchState(models.TextChoices):
+    HELD = "held"
     LAUNCHING = "launching"
     LAUNCHED = "launched"
     PARTIAL = "partial", "Partly launched"
@@ -169,6 +171,7 @@ class Launch(Leased):
         "purpose",
         "instance_types",
         "count",
+        "max_hours",
         "market",
         "zones",
         "strategy",
@@ -201,6 +204,15 @@ class Launch(Leased):
     purpose = models.CharField(max_length=100, blank=True, validators=[one_line])
     count = models.PositiveIntegerField(
         "instances", default=1, validators=[MinValueValidator(1), MaxValueValidator(100)]
+    )
+    max_hours = models.DecimalField(
+        "time limit in hours",
+        max_digits=8,
+        decimal_places=4,
+        null=True,
+        blank=True,
+        validators=[MinValueValidator(Decimal("0.1")), MaxValueValidator(8760)],
+        help_text="Its machines are then terminated. Without one, budgets count it to month end.",
     )
     instance_types = ListField(
         validators=[Each(r"[a-z0-9-]+\.[a-z0-9-]+", "an EC2 instance type")],
@@ -262,6 +274,13 @@ class Launch(Leased):
     )
     requested_by = models.CharField(max_length=150, editable=False)
     requested_at = models.DateTimeField(default=timezone.now, editable=False)
+    admitted_at = models.DateTimeField(
+        null=True, editable=False, help_text="When its budgets let it go ahead."
+    )
+    ends_at = models.DateTimeField(null=True, editable=False, help_text="Its time limit.")
+    hourly_micros = models.BigIntegerField(
+        null=True, editable=False, help_text="For one machine and its disk, on the dearest pool."
+    )
     plan = models.JSONField(
         default=dict,
         editable=False,
@@ -290,6 +309,11 @@ class Launch(Leased):
 
     def get_absolute_url(self) -> str:
         return reverse("launch", args=[self.pk])
+
+    @property
+    def began_at(self) -> datetime:
+        """Time spent held by a budget is not time spent waiting for AWS."""
+        return self.admitted_at or self.requested_at
 
     @property
     def instances(self) -> list[Instance]:

@@ -35,13 +35,19 @@ def act(request: Request, pk: int, kind: str) -> HttpResponse:
         notes.append(f"Its GPUs are held by {', '.join(runs)}.")
     if interruptions.under_way(timezone.now()).filter(instance=instance).exists():
         notes.append("AWS is about to reclaim it. Ending it yourself forfeits a free first hour.")
+    outcome = f"AWS is being asked to {kind} {instance}."
+    if kind == "start" and kind in control.possible(instance):
+        if verdict := control.preview_start(instance):
+            notes.append(verdict.message)
+        if verdict and verdict.held:
+            outcome = f"{instance} starts as soon as its budget allows."
     return confirm_page(
         request,
         lambda: control.request(instance, kind, actor=request.user),
         title=f"{kind.capitalize()} {instance}?",
         consequence=" ".join(notes),
         submit=kind.capitalize(),
-        outcome=f"AWS is being asked to {kind} {instance}.",
+        outcome=outcome,
         back=instance.get_absolute_url(),
         danger=kind != "start",
     )

@@ -14,12 +14,13 @@ from core.access import Can
 from core.models import User
 from core.models.fields import ManyRowsInput
 from core.pages.base import Form, Request, confirm_page, form_page, page_of, requires
-from fleet.launching import requests
+from fleet.launching import budgeting, requests
 from fleet.models import CloudAccount, Instance, Launch, LaunchProfile
 from fleet.models.launches import new_request_id
 from fleet.pages import tiles
 
-_MAIN_FIELDS = ("name", "profile", "team", "purpose", "instance_types", "count", "market")
+_MAIN_FIELDS = {"name", "profile", "team", "purpose", "instance_types", "count", "market"}
+_MAIN_FIELDS |= {"max_hours"}
 
 
 @requires(Can.READ)
@@ -87,9 +88,9 @@ def new_launch(request: Request) -> HttpResponse:
             raise ValidationError([])  # back to the form, with nothing wrong
         # Each review is one launch, even from a form that the back button has brought back.
         form.data = request.POST.dict() | {"request_id": new_request_id()}
-        return render(
-            request, "launch/review.html", {"form": form, "launch": form.instance, "preview": found}
-        )
+        context = {"form": form, "launch": form.instance, "preview": found}
+        context["budget_check"] = budgeting.preview(form.instance, found)
+        return render(request, "launch/review.html", context)
 
     # A quote links here with its offer.
     offer = {

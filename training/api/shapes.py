@@ -6,6 +6,7 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from core.api.base import ById, ByName, Money, Serializer, TeamName
+from fleet.api.budget_check import budget_check
 from fleet.models import LaunchProfile
 from training import costs, lifecycle, progress, secrets
 from training.models import (
@@ -107,7 +108,7 @@ class RunSerializer(Serializer):
         fields += ["state", "reason", "stalled_since", "step", "total_steps", "metrics"]
         fields += ["cost", "hourly_cost", "cost_is_partial", "outlook", "spot_saving"]
         fields += ["checkpoints", "checkpoint_step", "checkpoint_at", "checkpoint_path"]
-        fields += ["last_lines", "attempts"]
+        fields += ["last_lines", "attempts", "held_since"]
         validators: list[Any] = []  # a repeated request id is an answer, not an error
 
     def to_representation(self, instance: Run) -> dict[str, Any]:
@@ -155,6 +156,7 @@ class RunPreviewSerializer(serializers.Serializer[Any]):
     outlook = serializers.CharField()
     hourly_cost = Money(allow_null=True, help_text="Of the machines that it would launch.")
     warnings = serializers.ListField(child=serializers.CharField())
+    budget_check = budget_check()
 
 
 class TimelineEntrySerializer(Serializer):

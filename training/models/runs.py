@@ -250,7 +250,7 @@ class Run(models.Model):
         max_length=100, editable=False, db_index=True, help_text="Its name in the ledger."
     )
     submitted_at = models.DateTimeField(default=timezone.now, editable=False)
-    ended_at = models.DateTimeField(null=True, editable=False)
+    ended_at = models.DateTimeField(null=True, editable=False, db_index=True)
 
     state = models.CharField(
         max_length=10, choices=RunState, default=RunState.QUEUED, editable=False, db_index=True
@@ -263,6 +263,19 @@ class Run(models.Model):
     stop = models.CharField(max_length=10, choices=Stop, blank=True, editable=False)
     stop_saves = models.BooleanField(default=True, editable=False)
     deadline = models.DateTimeField(null=True, editable=False, help_text="When it meets a cap.")
+
+    held_since = models.DateTimeField(
+        null=True, editable=False, help_text="Set while a budget holds it back."
+    )
+    admitted_at = models.DateTimeField(
+        null=True, editable=False, help_text="When its budgets let it go ahead."
+    )
+    hourly_micros = models.BigIntegerField(
+        null=True, editable=False, help_text="The price of the last place that it asked for."
+    )
+    host_shares = models.JSONField(
+        default=list, editable=False, help_text="Who would otherwise pay for that place."
+    )
 
     step = models.BigIntegerField(null=True, editable=False)
     total_steps = models.BigIntegerField(null=True, editable=False)
@@ -296,6 +309,11 @@ class Run(models.Model):
     @property
     def ended(self) -> bool:
         return self.state in ENDED_STATES
+
+    @property
+    def is_admitted(self) -> bool:
+        """Runs from before budgets were enforced have no time of admission."""
+        return bool(self.admitted_at) or self.state != RunState.QUEUED
 
     @property
     def processes(self) -> int:

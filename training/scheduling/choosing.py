@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 # Jobs with no GPU still share a host's processors and memory.
 MOST_JOBS_WITHOUT_GPUS = 8
@@ -33,6 +33,9 @@ class Machine:
     """It is drained, or about to stop."""
     cards: list[Card] = field(default_factory=list)
     jobs_without_gpus: int = 0
+    purpose: str = ""
+    gpu_count: int = 0
+    hourly_micros: int | None = None
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,15 @@ def choose(need: Need, machines: Sequence[Machine]) -> Choice:
     if home:
         return _waiting_for(home.name)
     return Choice((), _why_not(need, [m for m in allowed if not m.launched_by], bool(machines)))
+
+
+def once_free(need: Need, machines: Sequence[Machine]) -> Sequence[Seat]:
+    """Where it would go if nothing else were running."""
+    emptied = [
+        replace(m, jobs_without_gpus=0, cards=[replace(c, free=c.healthy) for c in m.cards])
+        for m in machines
+    ]
+    return choose(need, emptied).seats
 
 
 def _waiting_for(host: str) -> Choice:

@@ -29,7 +29,7 @@ from fleet.models import (
 )
 from fleet.models.instances import GONE_STATES
 from fleet.pricing.book import PriceBook
-from training import lifecycle
+from training import budgeting, lifecycle
 from training.models import Job, Outcome, Run, RunMarket
 from training.scheduling.choosing import is_model
 
@@ -136,6 +136,8 @@ def provide(run: Run, now: datetime) -> tuple[bool, str]:
         return False, f"It cannot launch machines. {' '.join(refusal.messages)}"
     except PermissionDenied as refusal:
         return False, f"It cannot launch machines as {run.owner}. {refusal}"
+    if not launch:
+        return False, run.reason
     if not short:
         kinds = f"{launch.get_market_display().lower()}: {', '.join(launch.instance_types)}"
         lifecycle.note(run, f"Launching {_some(launch.count)} ({kinds}).")
@@ -146,7 +148,8 @@ def _some(count: int) -> str:
     return "a machine" if count == 1 else f"{count} machines"
 
 
-def _launch(run: Run, count: int, now: datetime) -> Launch:
+def _launch(run: Run, count: int, now: datetime) -> Launch | None:
+    """None if its budgets do not let it."""
     if not run.user:
         raise PermissionDenied("That user has been deleted.")
     launch = plan(run, count)
@@ -160,7 +163,11 @@ def _launch(run: Run, count: int, now: datetime) -> Launch:
     launch.plan = {"last_resort": [[*pool, Market.SPOT] for pool in pools]}
     run.profile = launch.profile
     run.save(update_fields=["profile"])
-    return requests.submit(launch, actor=run.user)
+
+    def admit(found: preview.Preview) -> bool:
+        return budgeting.admit(run, budgeting.price_of_launch(run, found, count))
+
+    return requests.submit_for_run(launch, actor=run.user, admit=admit)
 
 
 def _fell_short(run: Run) -> Sequence[Launch]:

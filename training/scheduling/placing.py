@@ -1,5 +1,6 @@
 """Finding what the hosts have free, and starting an attempt on them."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -35,7 +36,7 @@ def survey(now: datetime) -> list[Machine]:
     without_gpus = Counter(open_jobs.values_list("host", flat=True))
     hosts = Host.objects.filter(pk__in=runners.values("host")).defer("latest", "identity_document")
     found = {}
-    for host in hosts.select_related("instance__attempt__launch"):
+    for host in hosts.select_related("instance__attempt__launch", "instance__cost"):
         instance = host.instance
         assert instance
         found[host.pk] = Machine(
@@ -49,6 +50,9 @@ def survey(now: datetime) -> list[Machine]:
             launched_by=instance.attempt.launch.run if instance.attempt else "",
             closed=bool(host.drained_at or instance.asked_to or instance.pk in ending),
             jobs_without_gpus=without_gpus[host.pk],
+            purpose=instance.purpose,
+            gpu_count=math.ceil(instance.gpu_count),
+            hourly_micros=instance.cost.hourly_micros if hasattr(instance, "cost") else None,
         )
     gpus = Gpu.objects.filter(host__in=runners.values("host"), present=True).with_state(now)
     split = set(gpus.filter(latest__mig_enabled=True).values_list("pk", flat=True))

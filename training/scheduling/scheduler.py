@@ -14,7 +14,7 @@ from django.core.exceptions import ValidationError
 from django.db import InterfaceError, OperationalError, transaction
 from django.utils import timezone
 
-from training import lifecycle
+from training import budgeting, lifecycle
 from training.models import Priority, Run, RunMarket, RunState
 from training.scheduling import caps, choosing, machines, placing, watching
 
@@ -78,11 +78,15 @@ def _next_look(run: Run, now: datetime) -> datetime | None:
 
 def _place(run_id: int, hosts: list[choosing.Machine]) -> None:
     run, now = Run.objects.get(pk=run_id), timezone.now()
+    if run.held_since and run.due_at and run.due_at > now:
+        return
     choice = choosing.choose(placing.need_of(run, now), hosts)
     if choice.seats:
         try:
             with transaction.atomic():
                 if _still_waits(run := lifecycle.lock(run_id), now):
+                    if not budgeting.admit(run, budgeting.price_of_seats(choice.seats)):
+                        return  # the next in the queue may have these GPUs
                     placing.start(run, choice.seats)
         except ValidationError:
             logger.info("The GPUs chosen for run %s were taken meanwhile", run_id)
@@ -114,6 +118,11 @@ def _wait(run: Run, choice: choosing.Choice, now: datetime) -> None:
     if run.market != RunMarket.EXISTING and choice.may_launch and not _may_go_back(run, now):
         coming, news = machines.provide(run, now)
         reason = news if coming else f"{reason} {news}"
+    if run.held_since and run.due_at and run.due_at <= now:
+        # The place that it was held for has gone, but there may be a decision to hear of.
+        budgeting.admit(run, budgeting.last_price(run))
+    if run.held_since or run.ended:
+        return
     state = run.state
     if state in (RunState.QUEUED, RunState.LAUNCHING):
         state = RunState.LAUNCHING if coming else RunState.QUEUED

@@ -100,6 +100,8 @@ def standing(run: Json) -> str:
 def outlook(preview: Json) -> Iterator[str]:
     price = preview["hourly_cost"]
     yield preview["outlook"] + (f" That costs {_dollars(price)} an hour." if price else "")
+    if check := preview.get("budget_check"):  # an older server has none
+        yield check["message"]
     yield from (f"Warning: {warning}" for warning in preview["warnings"])
 
 
@@ -135,7 +137,8 @@ def dry_run(preview: Json) -> str:
 
 
 def _state(run: Json) -> str:
-    return f"{run['state']} (stalled)" if run["stalled_since"] else str(run["state"])
+    mark = " (stalled)" if run["stalled_since"] else " (held)" if run.get("held_since") else ""
+    return f"{run['state']}{mark}"
 
 
 def _step(run: Json) -> str:

@@ -1,0 +1,118 @@
+"""Asking billing, which sits above the fleet, whether the budgets have room for new work.
+
+A request that is held keeps its place, and asks again from time to time until it is let through.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import NamedTuple, Protocol
+
+from django.db import models, transaction
+
+# Spend and prices change by themselves. A person's decision is not left to wait for this.
+ASK_AGAIN_S = 30
+
+
+class RequestKind(models.TextChoices):
+    RUN = "run"
+    LAUNCH = "launch"
+    START = "start"
+
+
+class Share(NamedTuple):
+    """A part of a host that is paid for anyway, and who pays while no run holds it."""
+
+    team_id: int | None
+    purpose: str
+    hourly_micros: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ask:
+    kind: RequestKind
+    subject_id: int
+    """Of the run, the launch or the instance. 0 in a preview."""
+    name: str
+    requested_by: str
+    team_id: int | None
+    purpose: str
+    hourly_micros: int | None
+    """None if it has no price."""
+    seconds: int | None = None
+    """None if it has no end."""
+    most_micros: int | None = None
+    hosts: Sequence[Share] = ()
+    """Empty if it needs machines that would not otherwise run."""
+
+
+@dataclass(frozen=True)
+class Room:
+    """One enforced budget, as a request finds it."""
+
+    id: int
+    name: str
+    amount: Decimal
+    spent: Decimal
+    committed: Decimal
+    expected_cost: Decimal | None
+    """What the request adds to it this month. None if that has no price."""
+
+    @property
+    def free(self) -> Decimal:
+        return self.amount - self.spent - self.committed
+
+    @property
+    def left(self) -> Decimal | None:
+        return None if self.expected_cost is None else self.free - self.expected_cost
+
+    @property
+    def holds(self) -> bool:
+        """What adds nothing is not held, even by a budget that is already over."""
+        return self.left is None or (self.left < 0 and self.expected_cost != 0)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    held: bool = False
+    declined: bool = False
+    message: str = ""
+    budgets: Sequence[Room] = ()
+    """The tightest first."""
+
+
+class Gate(Protocol):
+    def preview(self, ask: Ask) -> Verdict | None:
+        """None if no enforced budget covers it."""
+
+    def admit(self, ask: Ask, *, was_held: bool) -> Verdict:
+        """Call this in the transaction that lets the work go ahead, so that the next asker sees it.
+
+        It takes the budgets' lock, which comes after those of instances and of launches.
+        """
+
+    def is_held(self, kind: RequestKind, subject_id: int) -> bool: ...
+
+    def withdraw(self, kind: RequestKind, subject_id: int) -> None: ...
+
+
+_gates: list[Gate] = []
+_waiters: list[Callable[[], object]] = []
+
+
+def register(gate: Gate) -> None:
+    _gates.append(gate)
+
+
+def gate() -> Gate:
+    return _gates[-1]
+
+
+def on_reconsider(hasten: Callable[[], object]) -> None:
+    _waiters.append(hasten)
+
+
+def reconsider() -> None:
+    """Have every held request ask again. After the commit, because each has a lock of its own."""
+    for hasten in _waiters:
+        transaction.on_commit(hasten, robust=True)
