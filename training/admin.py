@@ -16,6 +16,7 @@ from training.models import (
     ProgressPoint,
     Run,
     Runner,
+    Stall,
     TimelineEntry,
 )
 from training.pages.forms import RunFields
@@ -86,6 +87,15 @@ class ProgressPointAdmin(ReadOnlyAdmin):
     list_display = ["attempt", "at", "step", "metrics"]
     search_fields = ["attempt__run__label"]
     ordering = ["-id"]
+
+    def get_list_select_related(self, request: Any) -> Any:
+        return ["attempt__run"]
+
+
+@admin.register(Stall)
+class StallAdmin(ReadOnlyAdmin):
+    list_display = ["attempt", "step", "started_at", "ended_at", "gpus", "idle_gpus"]
+    search_fields = ["attempt__run__label"]
 
     def get_list_select_related(self, request: Any) -> Any:
         return ["attempt__run"]

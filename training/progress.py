@@ -9,7 +9,7 @@ import msgspec
 from django.conf import settings
 from django.utils import timezone
 
-from training import lifecycle, secrets
+from training import lifecycle, secrets, stalls
 from training.costs import Cost
 from training.models import Attempt, Job, ProgressPoint, Run, RunState, TimelineEntry
 from training.protocol import Event
@@ -27,6 +27,7 @@ _decoder = msgspec.json.Decoder(Event)
 def record(job: Job, lines: str, when: Callable[[int], datetime], hidden: list[str]) -> None:
     """The caller holds the run's lock. `when` turns the host's times into ours."""
     attempt, run, points = job.attempt, job.attempt.run, []
+    stalled_at = attempt.stepped_at if run.stalled_since else None
     for event in _events(lines):
         at, text = when(event.time), secrets.mask(event.text, hidden)
         if event.kind == "warning":
@@ -46,6 +47,9 @@ def record(job: Job, lines: str, when: Callable[[int], datetime], hidden: list[s
             only_there = not run.checkpoints_last and f"/{run.checkpoints}/" in f"{text}/"
             run.checkpoint_host = job.host if only_there else None
         run.total_steps = event.total or run.total_steps
+        if stalled_at and attempt.stepped_at != stalled_at:
+            stalls.end(attempt, at)
+            stalled_at = None
     run.save(update_fields=_RUN_FIELDS)
     attempt.save(update_fields=_ATTEMPT_FIELDS)
     if points:

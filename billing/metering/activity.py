@@ -1,50 +1,108 @@
 """How a period's cost divides into busy, idle and unmeasured, from hourly counts of seconds."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
+from core.money import split
 from core.periods import HOUR
 
 Weights = tuple[int, int, int]
 """Busy, idle and unmeasured, in proportion."""
+Span = tuple[int, int]
+Counts = Mapping[int, Sequence[int]]
+"""By GPU id: busy and measured seconds."""
 
+IDLE: Weights = (0, 1, 0)
 UNMEASURED: Weights = (0, 0, 1)
 _SCALE = 1_000_000
 
 
-@dataclass(frozen=True)
+class _Stretch(NamedTuple):
+    """An hour, or a part of one in which no GPU changed hands."""
+
+    start: int
+    end: int
+    ran: int
+    counts: Counts
+
+
 class Activity:
-    hours: Mapping[int, Mapping[int, Sequence[int]]]
-    """By hour, then by GPU id: busy and measured seconds."""
-    running: Sequence[tuple[int, int]]
-    """When the machine ran, up to now."""
+    def __init__(
+        self, hours: Mapping[int, Counts], running: Sequence[Span], held: Sequence[tuple[int, Span]]
+    ) -> None:
+        """`running` is when the machine ran, and `held` when each GPU was held, up to now."""
+        self._hours, self._running = hours, running
+        self._held: dict[int, list[Span]] = defaultdict(list)
+        self._handovers: dict[int, set[int]] = defaultdict(set)
+        self._divided: dict[int, list[_Stretch]] = {}
+        for gpu, span in held:
+            self._held[gpu].append(span)
+            for time in span:
+                if time % HOUR and any(first < time < last for first, last in running):
+                    self._handovers[time // HOUR * HOUR].add(time)
 
     def of_gpus(self, start: int, end: int, count: int, chosen: Callable[[int], bool]) -> Weights:
-        """For `count` GPUs of a machine that ran throughout. Counts are spread over their hour."""
+        """For `count` GPUs of a machine that ran throughout."""
         busy = measured = 0
         for hour in range(start // HOUR * HOUR, end, HOUR):
-            if hour not in self.hours or not (ran := self._ran(hour, hour + HOUR)):
-                continue
-            scale = (min(end, hour + HOUR) - max(start, hour)) * _SCALE
-            counts = [seconds for gpu, seconds in self.hours[hour].items() if chosen(gpu)]
-            seen = sum(gpu_measured for _, gpu_measured in counts)
-            # An agent may report more seconds than AWS bills. Its proportions still hold.
-            covered = min(sum(min(gpu_measured, ran) for _, gpu_measured in counts), count * ran)
-            if seen:
-                share = covered * scale // ran
-                measured += share
-                busy += share * sum(gpu_busy for gpu_busy, _ in counts) // seen
+            for first, last, ran, by_gpu in self._stretches(hour):
+                scale = (min(end, last) - max(start, first)) * _SCALE
+                counts = [seconds for gpu, seconds in by_gpu.items() if chosen(gpu)]
+                if scale > 0 and (seen := sum(gpu_measured for _, gpu_measured in counts)):
+                    # An agent may report more seconds than AWS bills. Its proportions still hold.
+                    covered = sum(min(gpu_measured, ran) for _, gpu_measured in counts)
+                    share = min(covered, count * ran) * scale // ran
+                    measured += share
+                    busy += share * sum(gpu_busy for gpu_busy, _ in counts) // seen
         return busy, measured - busy, count * (end - start) * _SCALE - measured
 
-    def of_disk(self, start: int, end: int, gpu_count: int) -> Weights:
-        """A disk does as its machine does, and is idle while that is stopped."""
-        busy, unmeasured = 0, 0
-        for first, last in self.running:
-            if (first := max(first, start)) < (last := min(last, end)):
-                weights = self.of_gpus(first, last, gpu_count, lambda gpu: True)
-                busy, unmeasured = busy + weights[0], unmeasured + weights[2]
-        whole = gpu_count * (end - start) * _SCALE
-        return busy, max(0, whole - busy - unmeasured), unmeasured
+    def _stretches(self, hour: int) -> list[_Stretch]:
+        if hour not in self._divided:
+            self._divided[hour] = self._divide(hour) if hour in self._hours else []
+        return self._divided[hour]
+
+    def _divide(self, hour: int) -> list[_Stretch]:
+        spans = list(pairwise([hour, *sorted(self._handovers.get(hour, ())), hour + HOUR]))
+        ran = [self._ran(*span) for span in spans]
+        if len(spans) == 1:
+            return [_Stretch(*spans[0], ran[0], self._hours[hour])] if ran[0] else []
+        by_gpu = {
+            gpu: _place(busy, measured, ran, [self._is_held(gpu, *span) for span in spans])
+            for gpu, (busy, measured) in self._hours[hour].items()
+        }
+        return [
+            _Stretch(*span, ran[index], {gpu: parts[index] for gpu, parts in by_gpu.items()})
+            for index, span in enumerate(spans)
+        ]
+
+    def _is_held(self, gpu: int, start: int, end: int) -> bool:
+        return any(
+            self._ran(max(first, start), min(last, end))
+            for first, last in self._held.get(gpu, ())
+            if first < end and start < last
+        )
 
     def _ran(self, start: int, end: int) -> int:
-        return sum(max(0, min(last, end) - max(first, start)) for first, last in self.running)
+        return sum(max(0, min(last, end) - max(first, start)) for first, last in self._running)
+
+
+def _place(busy: int, measured: int, ran: Sequence[int], held: Sequence[bool]) -> list[Span]:
+    """One GPU's busy and measured seconds in each part of an hour.
+
+    Work happens while a GPU is held, so that time takes the busy seconds first.
+    """
+    if measured > (whole := sum(ran)):
+        busy, measured = busy * whole // measured, whole
+    held_time = [seconds if is_held else 0 for seconds, is_held in zip(ran, held, strict=True)]
+    working = _spread(min(busy, sum(held_time)), held_time)
+    free_time = [seconds - taken for seconds, taken in zip(ran, held_time, strict=True)]
+    unheld = _spread(busy - sum(working), free_time)
+    working = [one + other for one, other in zip(working, unheld, strict=True)]
+    idle = _spread(measured - busy, [all_ - used for all_, used in zip(ran, working, strict=True)])
+    return [(used, used + unused) for used, unused in zip(working, idle, strict=True)]
+
+
+def _spread(seconds: int, room: Sequence[int]) -> list[int]:
+    return split(seconds, room) if seconds else [0] * len(room)

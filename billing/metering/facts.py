@@ -6,7 +6,7 @@ from fractions import Fraction
 from operator import attrgetter
 from typing import TypeVar
 
-from django.db.models import Q
+from django.db.models import Min, Q
 
 from billing.metering.rules import Disk, Holding, Machine, Payer, Start
 from core.periods import HOUR, from_seconds, to_seconds
@@ -25,7 +25,7 @@ Row = TypeVar("Row")
 
 
 class Facts:
-    def __init__(self, since: Mapping[int, int]) -> None:
+    def __init__(self, since: Mapping[int, int], *, with_activity: bool = True) -> None:
         """`since` gives, for each instance's id, the midnight from which it will be metered."""
         self._since = since
         # The minimum charge, and the hour that fixes a spot price, reach back before midnight.
@@ -39,12 +39,17 @@ class Facts:
         self._allocations = _by_instance(held.select_related("gpu__host"), "gpu.host.instance_id")
         launched = Instance.objects.filter(pk__in=ids, attempt__isnull=False)
         self._runs = dict(launched.values_list("pk", "attempt__launch__run"))
-        self._hours = self._load_hours()
+        ever = RunningInterval.objects.filter(instance__in=ids).order_by().values_list("instance")
+        self._first_starts = dict(ever.annotate(Min("started_at")))
+        self._hours = self._load_hours() if with_activity else {}
         self.prices = PriceBook(self._earliest, ids)
 
     def machine(self, instance: Instance) -> Machine:
         # The run that launched a machine pays for all of it: start-up, spare GPUs and disks too.
         run = self._runs.get(instance.pk, "")
+        # AWS tells only of the latest start, so a disk can be older than any that we know.
+        seen = instance.first_seen_at
+        known_from = min(seen, self._first_starts.get(instance.pk, seen))
         return Machine(
             instance_type=instance.instance_type,
             gpus=Fraction(instance.gpu_count),
@@ -63,8 +68,9 @@ class Facts:
                 )
                 for row in self._allocations[instance.pk]
             ],
-            hours=self._hours[instance.pk],
+            hours=self._hours.get(instance.pk, {}),
             billed_hourly=instance.platform == "SUSE Linux",
+            known_from=to_seconds(known_from),
         )
 
     def _start(self, instance: Instance, row: RunningInterval) -> Start:

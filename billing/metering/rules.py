@@ -9,7 +9,7 @@ from fractions import Fraction
 from itertools import pairwise
 from typing import NamedTuple
 
-from billing.metering.activity import Activity, Weights
+from billing.metering.activity import IDLE, UNMEASURED, Activity, Weights
 from core.money import cost_between, split
 from core.periods import DAY, HOUR, from_seconds
 from fleet.models import Market
@@ -73,6 +73,8 @@ class Machine:
     hours: Mapping[int, Mapping[int, Sequence[int]]] = field(default_factory=dict)
     billed_hourly: bool = False
     """SUSE is billed by the hour, not the second."""
+    known_from: int = 0
+    """Before this, we cannot tell whether it ran or was stopped."""
 
 
 class RowKey(NamedTuple):
@@ -84,6 +86,8 @@ class RowKey(NamedTuple):
     price_source: str
     price_note: str
     uncertain: bool
+    stopped: bool
+    """A disk, while its machine was stopped."""
 
 
 @dataclass
@@ -109,10 +113,11 @@ class Metered:
     """When to meter again, if anything still accrues."""
 
 
-def meter(machine: Machine, *, since: int, now: int) -> Metered:
-    """The rows from the midnight `since` on, settled up to `now`."""
+def meter(machine: Machine, *, since: int, now: int, until: int | None = None) -> Metered:
+    """The rows from `since` on, settled up to `now`. With `until`, only what came before that."""
     running = [(start.start, now if start.end is None else start.end) for start in machine.starts]
-    job = _Job(machine, Activity(machine.hours, running), since, now)
+    held = [(h.gpu_id, (h.start, now if h.end is None else h.end)) for h in machine.holdings]
+    job = _Job(machine, Activity(machine.hours, running, held), since, now, until)
     for start in machine.starts:
         job.charge_compute(start)
     for disk in machine.disks:
@@ -150,6 +155,7 @@ class _Job:
     activity: Activity
     since: int
     now: int
+    until: int | None
     result: Metered = field(default_factory=Metered)
 
     def charge_compute(self, start: Start) -> None:
@@ -181,20 +187,35 @@ class _Job:
             return disk.tariff.at(time, size_gib=disk.size_gib, iops=disk.iops, mibps=disk.mibps)
 
         end = max(disk.start, self.now) if disk.end is None else disk.end
-        gpu_count, changes = max(1, math.ceil(self.machine.gpus)), disk.tariff.changes()
+        switched = [t for start in self.machine.starts for t in (start.start, start.end) if t]
+        changes = [*disk.tariff.changes(), *switched, self.machine.known_from]
         for piece_start, piece_end in self._pieces(max(disk.start, self.since), end, changes):
             quote = quote_at(piece_start)
             row = self._row(piece_start, quote, self._payer(piece_start), disk=disk)
             cost = cost_between(quote.micros or 0, piece_start, piece_end)
-            weights = self.activity.of_disk(piece_start, piece_end, gpu_count)
+            weights = self._disk_activity(piece_start, piece_end)
             _settle(row, quote, cost, weights, piece_end - piece_start)
         if disk.end is None:
             quote = quote_at(end)
             row = self._row(end, quote, self._payer(end), disk=disk)
             self._accrue(row, round(quote.micros or 0), end, changes)
 
+    def _disk_activity(self, start: int, end: int) -> Weights:
+        """A disk does as its machine does, and is idle while that is stopped."""
+        if self._runs_at(start):
+            cards = max(1, math.ceil(self.machine.gpus))
+            return self.activity.of_gpus(start, end, cards, lambda gpu: True)
+        return IDLE if self._stopped_at(start) else UNMEASURED
+
+    def _runs_at(self, time: int) -> bool:
+        return any(s.start <= time and (s.end is None or time < s.end) for s in self.machine.starts)
+
+    def _stopped_at(self, time: int) -> bool:
+        return time >= self.machine.known_from and not self._runs_at(time)
+
     def _pieces(self, start: int, end: int, changes: Iterable[int]) -> Iterator[tuple[int, int]]:
         """Cut at every midnight, and wherever the price or the payer may change."""
+        end = end if self.until is None else min(end, self.until)
         if start < end:
             cuts = {*changes, *self.machine.payers.changes, *range(start // DAY * DAY, end, DAY)}
             yield from pairwise([start, *sorted(t for t in cuts if start < t < end), end])
@@ -246,6 +267,7 @@ class _Job:
             price_source=quote.source,
             price_note=quote.note,
             uncertain=bool(start and start.uncertain),
+            stopped=bool(disk) and self._stopped_at(time),
         )
         row = self.result.rows[key]
         row.price_as_of = quote.as_of

@@ -21,23 +21,35 @@ def orphans() -> QuerySet[Instance]:
     return Instance.objects.filter(ours=True, attempt=None).exclude(state__in=GONE_STATES)
 
 
-def never_reported(since: datetime) -> QuerySet[Instance]:
-    """Machines that should have had an agent's report by now, having run since before `since`."""
+def surplus() -> QuerySet[Instance]:
+    """A stalled worker's call can land after the launch has gone elsewhere."""
+    another = ~Q(provider_id=F("attempt__provider_id"))
+    return Instance.objects.filter(
+        Q(attempt__outcome=LaunchAttempt.Outcome.REFUSED)
+        | (Q(attempt__outcome=LaunchAttempt.Outcome.LAUNCHED) & another)
+    )
+
+
+def unheard() -> QuerySet[Instance]:
+    """Machines from which no agent's report has ever come."""
     reported = Host.objects.filter(
         Q(sampled_at__isnull=False) | Q(pk__in=InboxItem.objects.values("host"))
     )
+    return Instance.objects.exclude(
+        pk__in=reported.exclude(instance=None).values("instance")
+    ).exclude(provider_id__in=reported.values("claimed_instance_id"))
+
+
+def never_reported(since: datetime) -> QuerySet[Instance]:
+    """Machines that should have had an agent's report by now, having run since before `since`."""
     expected = Q(attempt__isnull=False) | Q(
         pk__in=Host.objects.filter(status="attached").values("instance")
     )
-    return (
-        Instance.objects.filter(
-            expected,
-            state=InstanceState.RUNNING,
-            intervals__ended_at=None,
-            intervals__started_at__lt=since,
-        )
-        .exclude(pk__in=reported.exclude(instance=None).values("instance"))
-        .exclude(provider_id__in=reported.values("claimed_instance_id"))
+    return unheard().filter(
+        expected,
+        state=InstanceState.RUNNING,
+        intervals__ended_at=None,
+        intervals__started_at__lt=since,
     )
 
 
@@ -45,12 +57,8 @@ def terminate_unwanted() -> None:
     now = timezone.now()
     ours = Instance.objects.filter(attempt__isnull=False).exclude(state__in=GONE_STATES)
     terminate(ours.filter(attempt__launch__cancelled_at__isnull=False), "Its launch was cancelled.")
-    # A stalled worker's call can land after the launch has gone elsewhere.
-    surplus = Q(attempt__outcome=LaunchAttempt.Outcome.REFUSED) | (
-        Q(attempt__outcome=LaunchAttempt.Outcome.LAUNCHED)
-        & ~Q(provider_id=F("attempt__provider_id"))
-    )
-    terminate(ours.filter(surplus), "Its launch already has the machines that it asked for.")
+    extra = surplus().exclude(state__in=GONE_STATES)
+    terminate(extra, "Its launch already has the machines that it asked for.")
     # An agent cannot report to a server that is down, so only time that we were up counts.
     if heartbeats.up_for(now) > FLAG_SILENCE_AFTER:
         silent = never_reported(now - END_SILENCE_AFTER).filter(attempt__isnull=False)

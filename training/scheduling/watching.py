@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from core import live
 from fleet import allocations
 from fleet.models import Allocation, Interruption
-from training import lifecycle, progress
+from training import lifecycle, progress, stalls
 from training.models import Attempt, Job, Outcome, Run, RunState
 from training.models.attempts import MACHINE_FAULTS, OWN_FAULTS
 from training.recommending import learning
@@ -40,7 +40,7 @@ def watch(run: Run, attempt: Attempt, now: datetime) -> None:
     ends = [job.ended_at for job in jobs if job.ended_at]
     if len(ends) < len(jobs):
         learning.measure(attempt, jobs, now)
-        _show(run, attempt, jobs)
+        _show(run, attempt, jobs, now)
         return
     in_order = sorted(jobs, key=lambda job: job.ended_at or now)
     outcome, reason = verdicts.judge(_nodes(in_order), stopping=bool(run.stop))
@@ -54,6 +54,7 @@ def watch(run: Run, attempt: Attempt, now: datetime) -> None:
         return
     attempt.ended_at, attempt.outcome, attempt.reason = max(ends), outcome, reason
     attempt.save(update_fields=["ended_at", "outcome", "reason"])
+    stalls.end(attempt, max(ends))
     learning.measure(attempt, jobs, now)
     held = [allocation.pk for job in jobs for allocation in job.allocations.all()]
     allocations.end(Allocation.objects.filter(pk__in=held), max(ends))
@@ -113,7 +114,7 @@ def _check_caps(run: Run, jobs: Sequence[Job], now: datetime) -> None:
     run.save(update_fields=["deadline", "stop"])
 
 
-def _show(run: Run, attempt: Attempt, jobs: Sequence[Job]) -> None:
+def _show(run: Run, attempt: Attempt, jobs: Sequence[Job], now: datetime) -> None:
     """The state of a run whose attempt has not ended."""
     hurt = sorted((job for job in jobs if job.fault), key=lambda j: MACHINE_FAULTS.index(j.fault))
     saving = "It is saving a checkpoint." if attempt.want == "stop" else "Its job is being ended."
@@ -124,7 +125,7 @@ def _show(run: Run, attempt: Attempt, jobs: Sequence[Job]) -> None:
         lifecycle.move(run, run.state, f"{hurt[0].fault_detail} {saving}")
     elif attempt.started_at:
         lifecycle.move(run, RunState.RUNNING)
-        _check_steps(run, attempt, jobs[0])
+        _check_steps(run, attempt, jobs, now)
 
 
 def _announce(run: Run, outcome: str, reason: str) -> None:
@@ -134,9 +135,13 @@ def _announce(run: Run, outcome: str, reason: str) -> None:
         lifecycle.move(run, state, reason)
 
 
-def _check_steps(run: Run, attempt: Attempt, first: Job) -> None:
+def _check_steps(run: Run, attempt: Attempt, jobs: Sequence[Job], now: datetime) -> None:
     attempt.run = run
-    since = progress.stalled_since(attempt, first.host.runner.heard_at)
+    since = progress.stalled_since(attempt, jobs[0].host.runner.heard_at)
+    if since:
+        stalls.note(attempt, jobs, since, now)
+    elif run.stalled_since:
+        stalls.end(attempt, now)
     if bool(since) != bool(run.stalled_since):
         stalled = f"Stalled: no step has finished since step {attempt.step or 0:,}."
         lifecycle.note(run, stalled if since else "It is no longer stalled.", warning=bool(since))

@@ -1,0 +1,86 @@
+"""What was wasted, by whom, and whether it still is."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from datetime import date, timedelta
+from typing import NamedTuple
+
+from django.http import HttpResponse
+from django.shortcuts import render
+
+from billing.models import IdleRule
+from billing.pages import months
+from billing.reports.dimensions import DIMENSIONS
+from billing.waste.episodes import WasteKind
+from billing.waste.report import Report
+from core.access import Can
+from core.models import Purpose, Team
+from core.money import to_dollars
+from core.pages.base import Request, page_of, requires
+from core.pages.charts import Chart, Series, label_of
+from core.pages.tags import link
+from core.periods import midnight, next_month
+
+_MOST_SHARES = 8
+_NO_OWNER = DIMENSIONS["owner"].none
+_COLOURS = {kind: f"series-{n}" for n, kind in enumerate(reversed(WasteKind))}
+
+
+class Share(NamedTuple):
+    name: str
+    micros: int
+    url: str = ""
+    colour: str = ""
+
+
+@requires(Can.READ)
+def waste(request: Request) -> HttpResponse:
+    report = Report(request.GET)
+    page = page_of(request, report.findings, 25)
+    owners = {finding.key.owner for finding in report.every} | {report.chosen.get("owner", "")}
+    context = months.context(report.month) | {
+        "report": report,
+        "query": report.chosen,
+        "page": page,
+        "items": report.items(page.object_list),
+        "breakdowns": [(by, list(_shares(report, by))) for by in ("kind", "team", "owner")],
+        "chart": _daily(report),
+        "kinds": WasteKind.choices,
+        "teams": Team.objects.all(),
+        "purposes": Purpose.objects.all(),
+        "owners": [*sorted(owners - {"", _NO_OWNER.key}, key=str.casefold), _NO_OWNER],
+        "rule_count": IdleRule.objects.count(),
+    }
+    return render(request, "waste/waste.html", context)
+
+
+def _shares(report: Report, grouping: str) -> Iterator[Share]:
+    parts = list(report.by(grouping).items())
+    for name, micros in parts[:_MOST_SHARES]:
+        url = link("waste", report.chosen | {grouping: name})
+        if grouping == "kind":
+            yield Share(WasteKind(name).label, micros, url, _COLOURS[WasteKind(name)])
+        else:
+            yield Share(_NO_OWNER.name if name == _NO_OWNER.key else name, micros, url)
+    if rest := parts[_MOST_SHARES:]:
+        yield Share(f"{len(rest):,} more", sum(micros for _, micros in rest))
+
+
+def _daily(report: Report) -> Chart:
+    by_kind: dict[WasteKind, Counter[date]] = defaultdict(Counter)
+    for finding in report.findings:
+        by_kind[finding.key.kind].update(finding.by_day)
+    series = [
+        Series(
+            kind.label,
+            [day.isoformat() for day in sorted(by_day)],
+            [float(to_dollars(by_day[day])) for day in sorted(by_day)],
+            "bar",
+            colour=colour,
+        )
+        for kind, colour in _COLOURS.items()
+        if (by_day := by_kind[kind])
+    ]
+    ends = (report.month, next_month(report.month))
+    x_range = [label_of(midnight(day) - timedelta(hours=12)) for day in ends]
+    return Chart("waste", "Daily waste", "$", series, x_range, legend=False)

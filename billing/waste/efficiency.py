@@ -1,0 +1,77 @@
+"""What a busy GPU-hour cost, and how much of the time we can speak for."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import date, datetime
+from decimal import Decimal
+
+from django.db.models import Q
+
+from billing.models import Kind
+from billing.waste.lines import Line, Lines
+from core.money import to_dollars
+from core.periods import DAY, HOUR, midnight, next_month, to_seconds
+from fleet.models import RunningInterval
+
+
+@dataclass(frozen=True)
+class Efficiency:
+    """For the compute of machines that have a price. Hours are floats; money is not."""
+
+    measured_micros: int
+    busy_hours: float
+    idle_hours: float
+    unmeasured_hours: float
+
+    @property
+    def cost_per_busy_hour(self) -> Decimal | None:
+        return self._per(self.busy_hours)
+
+    @property
+    def cost_per_measured_hour(self) -> Decimal | None:
+        """What a busy hour would cost if nothing stood idle."""
+        return self._per(self.busy_hours + self.idle_hours)
+
+    @property
+    def hours(self) -> float:
+        return self.busy_hours + self.idle_hours + self.unmeasured_hours
+
+    @property
+    def measured_percent(self) -> float | None:
+        return round(100 * (1 - self.unmeasured_hours / self.hours), 1) if self.hours else None
+
+    def _per(self, hours: float) -> Decimal | None:
+        return to_dollars(round(self.measured_micros / Decimal(hours))) if hours > 0 else None
+
+
+def of(chosen: Collection[Line], spent: Lines, month: date, now: datetime) -> Efficiency:
+    """A line has the same share of its machine's GPU time that day as it has of its cost."""
+    cost: Counter[tuple[int | None, date]] = Counter()
+    for line, total in spent.items():
+        cost[line.instance, line.day] += total.micros if line.kind == Kind.COMPUTE else 0
+    gpu_hours, micros, hours = _gpu_hours(month, now), 0, [0.0, 0.0, 0.0]
+    for line in chosen:
+        total, whole = spent[line], cost[line.instance, line.day]
+        ran = gpu_hours.get((line.instance or 0, to_seconds(midnight(line.day))))
+        if line.kind == Kind.COMPUTE and ran and whole > 0:
+            micros += total.busy + total.idle
+            for index, amount in enumerate((total.busy, total.idle, total.unmeasured)):
+                hours[index] += ran * amount / whole
+    return Efficiency(micros, *hours)
+
+
+def _gpu_hours(month: date, now: datetime) -> dict[tuple[int, int], float]:
+    """By machine and midnight."""
+    first, last = midnight(month), min(midnight(next_month(month)), now)
+    starts = RunningInterval.objects.filter(
+        Q(ended_at=None) | Q(ended_at__gt=first), started_at__lt=last
+    )
+    hours: dict[tuple[int, int], float] = defaultdict(float)
+    for pk, gpus, began, ended in starts.values_list(
+        "instance", "gpu_count", "started_at", "ended_at"
+    ):
+        start, end = to_seconds(max(began, first)), to_seconds(min(ended or now, last))
+        for day in range(start // DAY * DAY, end, DAY):
+            hours[pk, day] += float(gpus) * (min(end, day + DAY) - max(start, day)) / HOUR
+    return hours

@@ -1,0 +1,58 @@
+"""The kinds of waste, and the times that were wasted whatever the GPUs read."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from fractions import Fraction
+
+from django.db import models
+
+
+class WasteKind(models.TextChoices):
+    """A dollar that fits several kinds is counted under the first."""
+
+    STOPPED_DISK = "stopped_disk", "Disks of stopped machines"
+    LEAKED = "leaked", "Leaked machines"
+    STALLED = "stalled", "Stalled runs"
+    REDONE = "redone", "Redone work"
+    HELD_IDLE = "held_idle", "Held but idle"
+    UNHELD = "unheld", "GPUs that nobody holds"
+
+
+@dataclass(frozen=True)
+class Episode:
+    kind: WasteKind
+    start: int
+    end: int | None
+    reason: str
+    run: str = ""
+    """Only what this run pays for. If empty, only what no run pays for."""
+    instance_id: int | None = None
+    """None is every machine that the run used."""
+    idle: Fraction = Fraction(0)
+    """How much of it the ledger has as idle, and so must not count again."""
+
+
+Source = Callable[[datetime, datetime], Iterable[Episode]]
+"""Gives at least the episodes that overlap a period."""
+_sources: list[Source] = []
+
+
+def register(source: Source) -> None:
+    _sources.append(source)
+
+
+class Episodes:
+    def __init__(self, first: datetime, end: datetime) -> None:
+        self._by_payer: dict[tuple[int | None, str], list[Episode]] = defaultdict(list)
+        for source in _sources:
+            for episode in source(first, end):
+                self._by_payer[episode.instance_id, episode.run].append(episode)
+
+    def of(self, instance_id: int, run: str) -> list[Episode]:
+        """In the order of their claim to a dollar."""
+        found = [*self._by_payer.get((instance_id, run), ()), *self._by_payer.get((None, run), ())]
+        return sorted(
+            found, key=lambda episode: (WasteKind.values.index(episode.kind), episode.start)
+        )

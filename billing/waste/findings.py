@@ -1,0 +1,136 @@
+"""A month's waste, priced from the ledger, so that a late fact or a bill corrects it too."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import date, datetime, timedelta
+from typing import NamedTuple
+
+from django.db.models import Q
+
+from billing.models import Kind
+from billing.waste import division, lines
+from billing.waste.episodes import Episode, Episodes, WasteKind
+from billing.waste.lines import Line, Lines
+from billing.waste.present import Present
+from core.money import split
+from core.periods import DAY, midnight, next_month, to_seconds
+
+_OF_RUNS = (WasteKind.STALLED, WasteKind.REDONE, WasteKind.HELD_IDLE)
+# A disk is there for some seconds before its machine runs, and after.
+_A_CENT = 10_000
+
+
+class Key(NamedTuple):
+    """A run's waste is one finding, however many machines it had."""
+
+    kind: WasteKind
+    instance: int | None
+    run: str
+    team_id: int | None
+    purpose: str
+    owner: str
+
+
+@dataclass
+class Finding:
+    key: Key
+    by_day: Counter[date] = field(default_factory=Counter)
+    by_instance: Counter[int] = field(default_factory=Counter)
+    """Only to put its machines in order."""
+    reasons: dict[str, None] = field(default_factory=dict)
+    hourly: int = 0
+    """What it costs right now."""
+
+    @property
+    def micros(self) -> int:
+        return sum(self.by_day.values())
+
+
+def of_month(month: date, spent: Lines, present: Present, now: datetime) -> list[Finding]:
+    """Largest first. `spent` is the whole month's."""
+    episodes = Episodes(midnight(month), midnight(next_month(month)))
+    found: dict[Key, Finding] = {}
+    for line, kind, micros, reason in _wasted(spent, episodes, now):
+        if micros:
+            finding = found.setdefault(key := _key(line, kind), Finding(key))
+            finding.by_day[line.day] += micros
+            finding.by_instance.update({line.instance: micros} if line.instance else {})
+            finding.reasons |= {reason: None} if reason else {}
+    if not month <= now.date() < next_month(month):
+        episodes = Episodes(now, now + timedelta(seconds=1))
+    for key, hourly in _wasting(episodes, present, now):
+        if key in found:
+            found[key].hourly += hourly
+    findings = [finding for finding in found.values() if _matters(finding)]
+    _keep_within(findings, spent)
+    findings.sort(key=lambda finding: (-finding.micros, str(finding.key)))
+    return [finding for finding in findings if finding.micros > 0]
+
+
+def _key(line: Line, kind: WasteKind) -> Key:
+    instance = None if kind in _OF_RUNS else line.instance
+    return Key(kind, instance, line.run, line.team_id, line.purpose, line.owner)
+
+
+def _idle_kind(line: Line) -> WasteKind:
+    return WasteKind.HELD_IDLE if line.run else WasteKind.UNHELD
+
+
+def _wasted(
+    spent: Lines, episodes: Episodes, now: datetime
+) -> Iterator[tuple[Line, WasteKind, int, str]]:
+    parts = {}
+    for line in spent:
+        start = to_seconds(midnight(line.day))
+        own = episodes.of(line.instance, line.run) if line.instance and not line.stopped else []
+        parts[line] = division.stretches(own, start, start + DAY)
+    weights = lines.weigh({line: cut for line, cut in parts.items() if len(cut) > 1}, now)
+    for line in sorted(spent, key=lambda line: line.day):
+        total = spent[line]
+        if line.stopped:
+            yield line, WasteKind.STOPPED_DISK, total.micros, ""
+            continue
+        claims, idle = division.divide(
+            total.micros, total.idle, parts[line], weights.get(line, [1])
+        )
+        for episode, micros in claims:
+            yield line, episode.kind, micros, episode.reason
+        if line.kind == Kind.COMPUTE:
+            yield line, _idle_kind(line), idle, ""
+
+
+def _wasting(episodes: Episodes, present: Present, now: datetime) -> Iterator[tuple[Key, int]]:
+    today = now.date()
+    accruing = lines.read(today, today + timedelta(1), now, Q(accrues_from__isnull=False))
+    for line, total in accruing.items():
+        own: Sequence[Episode] = episodes.of(line.instance or 0, line.run)
+        if line.stopped:
+            yield _key(line, WasteKind.STOPPED_DISK), total.hourly
+        elif episode := division.covering(own, to_seconds(now)):
+            yield _key(line, episode.kind), total.hourly
+        elif line.kind == Kind.COMPUTE:
+            share = present.idle_share(line.instance or 0, line.run)
+            yield _key(line, _idle_kind(line)), round(total.hourly * share)
+
+
+def _matters(finding: Finding) -> bool:
+    passing = finding.key.kind == WasteKind.STOPPED_DISK and not finding.hourly
+    return finding.micros >= (_A_CENT if passing else 1)
+
+
+def _keep_within(findings: Sequence[Finding], spent: Lines) -> None:
+    """A bill's discount may name no machine. Even so, nobody wastes more than they spent."""
+    paid: Counter[tuple[int | None, str, str]] = Counter()
+    for line, total in spent.items():
+        paid[line.team_id, line.purpose, line.owner] += total.micros
+    by_payer = defaultdict(list)
+    for finding in findings:
+        by_payer[finding.key.team_id, finding.key.purpose, finding.key.owner].append(finding)
+    limits = [(theirs, paid[payer]) for payer, theirs in by_payer.items()]
+    for group, most in [*limits, (list(findings), sum(paid.values()))]:
+        amounts = division.within([finding.micros for finding in group], most)
+        for finding, micros in zip(group, amounts, strict=True):
+            if micros != finding.micros:
+                days = split(micros, list(finding.by_day.values()))
+                finding.by_day = Counter(dict(zip(finding.by_day, days, strict=True)))

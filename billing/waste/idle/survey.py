@@ -1,0 +1,132 @@
+"""Looking at instances for the idle rules, in a number of queries that does not grow with them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime, timedelta
+
+from django.conf import settings
+from django.db.models import Max, Q, QuerySet
+
+from billing.waste.idle import scope
+from billing.waste.idle.verdicts import Condition
+from core import heartbeats
+from core.periods import from_seconds, to_seconds
+from fleet.models import (
+    Allocation,
+    CloudAccount,
+    Gpu,
+    HostStatus,
+    InboxItem,
+    Instance,
+    InstanceState,
+    RegionSync,
+    RunningInterval,
+)
+from fleet.telemetry import idleness
+
+# Time for agents to send what they spooled while we were down.
+SETTLES_IN = timedelta(minutes=5)
+_OLDEST_SYNC = timedelta(minutes=2)
+_IN_USE = "A run holds it."
+
+_at_work: list[Callable[[], Iterable[int]]] = []
+
+
+def spare(source: Callable[[], Iterable[int]]) -> None:
+    """For a higher layer to name, by id, the instances that it has work on."""
+    _at_work.append(source)
+
+
+def instances() -> QuerySet[Instance]:
+    return Instance.objects.exclude(account=None).select_related(
+        "account", "cost", "attempt__launch"
+    )
+
+
+def conditions(
+    machines: Sequence[Instance], earliest: datetime, now: datetime
+) -> dict[int, Condition]:
+    """By id. Idleness is traced back to `earliest` at least."""
+    survey = _Survey(machines, earliest, now)
+    found = {machine.pk: survey.obstacle(machine) for machine in machines}
+    since = survey.idle_since([pk for pk, obstacle in found.items() if not obstacle])
+    return {pk: found[pk] or Condition(since[pk], up_for=survey.up_for) for pk in found}
+
+
+class _Survey:
+    def __init__(self, machines: Sequence[Instance], earliest: datetime, now: datetime) -> None:
+        self.earliest, self.now, self.up_for = earliest, now, heartbeats.up_for(now)
+        ids = [machine.pk for machine in machines]
+        # Before the GPUs, so that a report is either still here or already in their readings.
+        waiting = InboxItem.objects.filter(
+            Q(error="") | Q(received_at__gt=earliest), host__instance__in=ids
+        )
+        self._unread = set(waiting.values_list("host__instance", flat=True))
+        self._gpus: dict[int, list[Gpu]] = defaultdict(list)
+        gpus = Gpu.objects.filter(present=True, host__status=HostStatus.ATTACHED)
+        for gpu in gpus.filter(host__instance__in=ids).select_related("host"):
+            self._gpus[gpu.host.instance_id or 0].append(gpu)
+        held = Allocation.objects.filter(gpu__host__instance__in=ids).order_by()
+        self._held = held.values_list("gpu__host__instance")
+        self._in_use = {pk for (pk,) in self._held.filter(ended_at=None)}
+        self._in_use.update(pk for source in _at_work for pk in source())
+        fresh = now - max(_OLDEST_SYNC, 3 * settings.GPULEDGER_SYNC_INTERVAL)
+        synced = RegionSync.objects.filter(synced_at__gt=fresh, error="")
+        self._synced = set(synced.values_list("account", "region"))
+
+    def obstacle(self, machine: Instance) -> Condition | None:
+        if why := self._exemption(machine):
+            return Condition(spared=why)
+        if self.up_for < SETTLES_IN:
+            return Condition(doubt="GPU Ledger has only just started.")
+        if machine.pk in self._unread:
+            return Condition(doubt="Some of its reports have not been stored yet.")
+        if why := self._not_idle(machine):
+            return Condition(spared=why)
+        if (machine.account_id, machine.region) not in self._synced:
+            return Condition(doubt="Its account has not synced lately, so its tags may be old.")
+        return None
+
+    def _exemption(self, machine: Instance) -> str:
+        if machine.state != InstanceState.RUNNING:
+            return f"It is {machine.get_state_display().lower()}."
+        if not machine.account or machine.account.mode != CloudAccount.Mode.OPERATE:
+            return "Its account is read-only."
+        if scope.is_kept_alive(machine.tags, self.now.date()):
+            return f"It has the {scope.KEEP_ALIVE} tag."
+        if machine.pk in self._in_use or (machine.attempt and machine.attempt.launch.run):
+            return _IN_USE
+        return ""
+
+    def _not_idle(self, machine: Instance) -> str:
+        if not (gpus := self._gpus[machine.pk]):
+            return "No agent measures it."
+        if len(gpus) < math.ceil(machine.gpu_count):
+            return "Its agent does not report all of its GPUs."
+        if any(gpu.fresh_until <= self.now for gpu in gpus):
+            return "Its readings are stale."
+        if any(gpu.suspect or gpu.unchanged_since or gpu.health for gpu in gpus):
+            return "Its readings are suspect, or a GPU has failed."
+        idle = [idleness.is_idle(gpu, self.now) for gpu in gpus]
+        if None in idle:
+            return "A GPU gives no utilization, as under MIG."
+        return "" if all(idle) else "It is at work."
+
+    def idle_since(self, ids: Sequence[int]) -> dict[int, datetime]:
+        """No earlier than its start, or than the end of its last allocation."""
+        if not ids:
+            return {}
+        hosts = {pk: self._gpus[pk][0].host_id for pk in ids}
+        quiet = idleness.idle_since(
+            {hosts[pk]: [gpu.pk for gpu in self._gpus[pk]] for pk in ids},
+            {hosts[pk]: to_seconds(self._gpus[pk][0].sampled_at) for pk in ids},
+            to_seconds(self.earliest),
+        )
+        since = {pk: from_seconds(quiet[hosts[pk]]) for pk in ids}
+        starts = RunningInterval.objects.filter(instance__in=ids, ended_at=None)
+        released = self._held.filter(ended_at__gt=self.earliest).annotate(Max("ended_at"))
+        for pk, time in [*starts.values_list("instance", "started_at"), *released]:
+            if pk in since:
+                since[pk] = max(since[pk], time)
+        return since

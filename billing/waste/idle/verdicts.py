@@ -1,0 +1,47 @@
+"""What a rule should do next about one instance. No database, no clock."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import Enum, auto
+
+from billing.models import IdleRule, IdleSpell
+
+
+@dataclass(frozen=True)
+class Condition:
+    """How an instance stands. It has just one of the first three."""
+
+    idle_since: datetime | None = None
+    spared: str = ""
+    """Why no rule may act on it. This ends a spell."""
+    doubt: str = ""
+    """Why we cannot tell for the moment. A spell waits."""
+    up_for: timedelta = timedelta(0)
+    """How long this server has been up."""
+
+
+class Step(Enum):
+    NOTHING = auto()
+    NOTIFY = auto()
+    CARRY_ON = auto()
+    STOP = auto()
+    END = auto()
+
+
+def next_step(rule: IdleRule, spell: IdleSpell | None, condition: Condition, now: datetime) -> Step:
+    since = condition.idle_since
+    if not spell:
+        return Step.NOTIFY if since and now - since >= rule.idle_for else Step.NOTHING
+    if condition.doubt:
+        return Step.NOTHING
+    if not since or since > spell.checked_at or now - since < rule.idle_for:
+        return Step.END
+    awaits_stop = rule.stops and spell.outcome == IdleSpell.Outcome.NOTIFIED
+    if awaits_stop and spell.told_at and now >= stop_time(rule, spell.told_at, condition, now):
+        return Step.STOP
+    return Step.CARRY_ON
+
+
+def stop_time(rule: IdleRule, told_at: datetime, condition: Condition, now: datetime) -> datetime:
+    """While we were down the owner could not see the notice's page, so the grace starts again."""
+    return max(told_at, now - condition.up_for) + rule.grace

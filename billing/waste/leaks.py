@@ -1,0 +1,71 @@
+"""Machines that ran when nobody meant them to. Stored facts tell it, so any month can be asked."""
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from fractions import Fraction
+from typing import Any
+
+from django.db.models import F, OuterRef, Q, QuerySet, Subquery
+from django.utils import timezone
+
+from billing.waste.episodes import Episode, WasteKind
+from core.periods import to_seconds
+from fleet.launching import sweep
+from fleet.models import Instance, InstanceAction, RunningInterval
+
+# Ending a machine takes a while, and one that AWS is reclaiming is left to AWS for five minutes.
+TIME_TO_END = timedelta(minutes=10)
+RUN = "instance__attempt__launch__run"
+
+
+def leaks(first: datetime, end: datetime) -> Iterator[Episode]:
+    starts = _starts(first, end)
+    orphans = Instance.objects.filter(ours=True, attempt=None)
+    for machines, reason in (
+        (orphans, "It has this installation's tag, but no launch."),
+        (sweep.surplus(), "Its launch already had the machines that it asked for."),
+    ):
+        for instance_id, run in starts.filter(instance__in=machines).values_list("instance", RUN):
+            yield _leak(instance_id, run, 0, reason)
+    unheard = starts.filter(instance__in=sweep.unheard().exclude(attempt=None))
+    for instance_id, run, _ in _past(unheard, F("started_at"), sweep.FLAG_SILENCE_AFTER):
+        yield _leak(instance_id, run, 0, "Its agent never reported.")
+    cancelled = F("instance__attempt__launch__cancelled_at")
+    yield from outliving(first, end, cancelled, "It outlived its cancelled launch.")
+    yield from outliving(first, end, _asked_to_terminate(), "It ran on when told to terminate.")
+
+
+def outliving(
+    first: datetime, end: datetime, unwanted_since: Any, reason: str
+) -> Iterator[Episode]:
+    """`unwanted_since` is an expression for a running interval: a time, or null."""
+    for instance_id, run, since in _past(_starts(first, end), unwanted_since, TIME_TO_END):
+        yield _leak(instance_id, run, to_seconds(since), reason)
+
+
+def _asked_to_terminate() -> Subquery:
+    # A refusal for a machine that we did not launch is its owner's protection at work.
+    meant = Q(status__in=["pending", "done"]) | Q(status="failed", instance__attempt__isnull=False)
+    asked = InstanceAction.objects.filter(
+        meant, instance=OuterRef("instance"), kind="terminate", request_only=False
+    )
+    return Subquery(asked.order_by("id").values("requested_at")[:1])
+
+
+def _starts(first: datetime, end: datetime) -> QuerySet[RunningInterval]:
+    unfinished = Q(ended_at=None) | Q(ended_at__gt=first)
+    return RunningInterval.objects.filter(unfinished, started_at__lt=end)
+
+
+def _past(
+    starts: QuerySet[RunningInterval], since: Any, allowed: timedelta
+) -> Iterator[tuple[int, str | None, datetime]]:
+    now = timezone.now()
+    dated = starts.annotate(since=since).filter(since__isnull=False)
+    for instance_id, run, time, ended_at in dated.values_list("instance", RUN, "since", "ended_at"):
+        if (ended_at or now) - time > allowed:
+            yield instance_id, run, time
+
+
+def _leak(instance_id: int, run: str | None, since: int, reason: str) -> Episode:
+    return Episode(WasteKind.LEAKED, since, None, reason, run or "", instance_id, idle=Fraction(1))

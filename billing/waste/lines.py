@@ -1,0 +1,77 @@
+"""The ledger as waste reads it: one day of one machine, for one payer."""
+
+from collections.abc import Mapping, Sequence
+from datetime import date, datetime
+from functools import cache
+from typing import NamedTuple
+
+from django.db.models import Q
+
+from billing import spend
+from billing.metering import rules
+from billing.metering.facts import Facts
+from billing.models import Kind
+from billing.waste.division import Stretch
+from core.periods import to_seconds
+from fleet.models import Instance
+
+
+class Line(NamedTuple):
+    day: date
+    instance: int | None
+    kind: str
+    stopped: bool
+    team_id: int | None
+    purpose: str
+    owner: str
+    run: str
+
+    @property
+    def payer(self) -> rules.Payer:
+        return rules.Payer(self.team_id, self.purpose, self.owner, self.run)
+
+
+Lines = dict[Line, spend.Total]
+
+
+def read(first: date, end: date, now: datetime, where: Q | None = None) -> Lines:
+    found: Lines = {}
+    spent = spend.between(first, end, now, by=Line._fields, where=where, detailed=True)
+    for labels, total in spent.lines:
+        line = Line(*(labels[name] for name in Line._fields))
+        found[line] = found[line] + total if line in found else total
+    return found
+
+
+def weigh(divided: Mapping[Line, Sequence[Stretch]], now: datetime) -> dict[Line, list[int]]:
+    """How each line's cost fell over the parts of its day, by the meter's own rules."""
+    since: dict[int, int] = {}
+    for line, parts in divided.items():
+        since[line.instance or 0] = min(parts[0].start, since.get(line.instance or 0, 2**62))
+    if not since:
+        return {}
+    facts = Facts(since, with_activity=False)
+    instances = Instance.objects.filter(pk__in=since).select_related("account")
+    machines = {instance.pk: facts.machine(instance) for instance in instances}
+
+    @cache
+    def metered(instance_id: int, start: int, end: int) -> rules.Metered:
+        return rules.meter(machines[instance_id], since=start, until=end, now=to_seconds(now))
+
+    weights = {}
+    for line, parts in divided.items():
+        rows = [_rows_of(line, metered(line.instance, part.start, part.end)) for part in parts]
+        costs = [sum(row.micros for row in of_part) for of_part in rows]
+        # A bill can price what we could not.
+        seconds = [sum(row.seconds for row in of_part) for of_part in rows]
+        weights[line] = costs if any(costs) else seconds
+    return weights
+
+
+def _rows_of(line: Line, metered: rules.Metered) -> list[rules.Row]:
+    wanted = (line.payer, line.kind == Kind.DISK, line.stopped)
+    return [
+        row
+        for key, row in metered.rows.items()
+        if (key.payer, bool(key.volume_id), key.stopped) == wanted
+    ]

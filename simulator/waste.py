@@ -1,0 +1,63 @@
+"""An idle rule that has been a dry run for three weeks, with what it would have done.
+
+The past readings are only hourly, so its history is read from those and not played through.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from itertools import groupby
+
+from django.utils import timezone
+
+from billing.models import IdleRule, IdleSpell
+from billing.waste.idle import rules
+from core.models import User
+from core.periods import HOUR, from_seconds, to_seconds
+from fleet.models import CloudAccount, HourRollup, Instance
+
+_TRIED_FOR = timedelta(days=21)
+
+
+def try_an_idle_rule(admin: User) -> None:
+    now, account = timezone.now(), CloudAccount.objects.get(name="research")
+    rule = IdleRule(name="Forgotten research machines", account=account, idle_minutes=240)
+    rule.action, rule.created_at = IdleRule.Action.STOP, now - _TRIED_FOR
+    rules.save_rule(rule, actor=admin)
+    rows = HourRollup.objects.filter(
+        host__instance__account=account, start__gte=to_seconds(rule.created_at)
+    )
+    idle_hours = defaultdict(list)
+    for pk, start, activity in rows.order_by("start").values_list(
+        "host__instance", "start", "activity"
+    ):
+        if activity and not any(busy for busy, _ in activity.values()):
+            idle_hours[pk].append(start)
+    machines = Instance.objects.filter(pk__in=idle_hours, cost__isnull=False).select_related("cost")
+    IdleSpell.objects.bulk_create(
+        _spell(rule, machine, since, until, now)
+        for machine in machines
+        for since, until in _unbroken(idle_hours[machine.pk])
+        if min(until, now) - since > rule.idle_for
+    )
+
+
+def _unbroken(hours: Sequence[int]) -> Iterator[tuple[datetime, datetime]]:
+    for _, members in groupby(enumerate(hours), lambda pair: pair[1] - pair[0] * HOUR):
+        starts = [start for _, start in members]
+        yield from_seconds(starts[0]), from_seconds(starts[-1] + HOUR)
+
+
+def _spell(
+    rule: IdleRule, machine: Instance, since: datetime, until: datetime, now: datetime
+) -> IdleSpell:
+    spell = IdleSpell(rule=rule, rule_name=rule.name, instance=machine, dry_run=True)
+    spell.idle_since, spell.checked_at = since, min(until, now)
+    spell.noticed_at = spell.told_at = since + rule.idle_for
+    spell.stop_at, spell.hourly_micros = spell.noticed_at + rule.grace, machine.cost.hourly_micros
+    if spell.stop_at < spell.checked_at:
+        spell.outcome, spell.stopped_at = IdleSpell.Outcome.STOPPED, spell.stop_at
+    if until <= now:
+        spell.ended_at, spell.detail = until, "It is at work."
+        spell.outcome = spell.outcome if spell.stopped_at else IdleSpell.Outcome.CALLED_OFF
+    return spell
