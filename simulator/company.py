@@ -129,6 +129,8 @@ _PATTERN = [
     _production(Machine("thumbnailer", "g6f.2xlarge", "Product", "inference", "serving")),
 ]
 
+_OWNERS = {"Research": "ml", "Speech": "priya", "Vision": "jonas"}
+
 
 def build(gpus: int, now: datetime, seed: int = SEED) -> list[Machine]:
     rng, machines, total = random.Random(seed), list[Machine](), 0
@@ -139,6 +141,8 @@ def build(gpus: int, now: datetime, seed: int = SEED) -> list[Machine]:
             # One contested machine is enough, or a large company would always show a countdown.
             schedule = pattern.schedule.replace("contested", "days")
             pattern = replace(pattern, name=f"{pattern.name}-{copy + 1}", schedule=schedule)
+        if owner := _OWNERS.get(pattern.team):
+            pattern = replace(pattern, tags={"Owner": owner})
         machines += _lives(pattern, to_seconds(now), rng)
         total += 0 if pattern.schedule == "stopped" else pattern.gpu_count
     return machines

@@ -92,8 +92,11 @@ def share_out_gpus(agents: Agents, admin: User, ml: User) -> None:
         allocations.preempt(borrowed, actor=admin)
     give("llm-pretrain-a", range(8), Need(count=8), "llm-7b", "Research", ml)
     shared = Need(memory_mib=16 * 1024, overcommit=True)
-    give("lab-workstation", range(1), shared, "segment-notebook", "Vision", admin)
-    give("lab-workstation", range(1), shared, "depth-notebook", "Vision", admin)
+    for notebook in ("segment-notebook", "depth-notebook"):
+        for held in give("lab-workstation", range(1), shared, notebook, "Vision", admin):
+            # Long held and little used, so that there is waste of that kind to find.
+            held.started_at, held.owner = held.started_at - timedelta(days=20), "jonas"
+            held.save(update_fields=["started_at", "owner"])
     give("shared-mig", range(1), Need(mig_profile="3g.40gb"), "reranker-eval", "Product", admin)
     if hot := machines.get("rack-1-node-2"):
         reason = "GPU 2 runs hot, so the fans are to be replaced."

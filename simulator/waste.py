@@ -11,7 +11,7 @@ from itertools import groupby
 from django.utils import timezone
 
 from billing.models import IdleRule, IdleSpell
-from billing.waste.idle import rules
+from billing.waste.idle import review, rules
 from core.models import User
 from core.periods import HOUR, from_seconds, to_seconds
 from fleet.models import CloudAccount, HourRollup, Instance
@@ -58,6 +58,6 @@ def _spell(
     if spell.stop_at < spell.checked_at:
         spell.outcome, spell.stopped_at = IdleSpell.Outcome.STOPPED, spell.stop_at
     if until <= now:
-        spell.ended_at, spell.detail = until, "It is at work."
+        spell.ended_at, spell.detail = until, review.WORK_STARTED
         spell.outcome = spell.outcome if spell.stopped_at else IdleSpell.Outcome.CALLED_OFF
     return spell

@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import pytest
 from django.db import connection, transaction
+from django.db.models import Q
 from django.test.utils import CaptureQueriesContext
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from billing.models import LedgerRow, Posting
 from billing.waste import division
 from billing.waste.episodes import Episode, WasteKind
 from core.models import Organisation
+from core.money import to_micros
 from fleet.cloud import INSTALLATION_TAG
 from tests.support.runs import Runs
 
@@ -35,6 +37,19 @@ def wasted(world, query="", by="by_kind"):
 
 def findings(world, query=""):
     return world.get(f"waste/?{query}")["results"]
+
+
+def bill(*rows):
+    """Stands in for the one machine's compute on 10 November. A row may name it or not."""
+    [estimate] = LedgerRow.every.filter(billed=False, kind="compute", day="2026-11-10")
+    posting = Posting.objects.create(day=estimate.day, accounts=[estimate.account])
+    like = {name: getattr(estimate, name) for name in ("day", "kind", "team", "purpose", "owner")}
+    for named, usd in rows:
+        on = {"instance": estimate.instance if named else None, "posting": posting}
+        amount = {"unmeasured_micros": to_micros(D(usd)), "billed": True, "counts": False}
+        LedgerRow.every.create(**like, **on, **amount)
+    with transaction.atomic():
+        ledger.switch([posting])
 
 
 def half_used_box(world, name="box"):
@@ -67,7 +82,7 @@ def test_idle_gpus_are_charged_to_their_holder_or_their_machine_and_unmeasured_o
 
     agent.run(90, 90, 0, None, minutes=1)
     assert [found["kind"] for found in findings(world, "ongoing=true")] == ["unheld"]
-    world.wait(minutes=1)
+    world.wait(minutes=5)
     assert findings(world, "ongoing=true") == [], "stale readings say nothing of now"
 
 
@@ -147,6 +162,9 @@ def test_a_launched_machine_leaks_until_its_agent_reports_and_while_it_will_not_
     world.wait(hours=1)
     world.sync()
     assert (wasted(world), findings(world, "ongoing=1")) == ({"leaked": 6}, [])
+    paid = world.spent(where=Q(kind="compute")).total.dollars
+    bill((True, paid / 2))
+    assert wasted(world) == {"leaked": 3}, "it keeps its share of a day that is billed at half"
 
 
 @pytest.mark.parametrize("utilization", [[100] * 8, [0] * 8, [0, 0] + [100] * 6])
@@ -213,16 +231,6 @@ def test_a_bill_corrects_waste_and_a_discount_never_leaves_it_above_spend(world,
     world.go_to(2026, 11, 11)
     world.sync()
     assert wasted(world) == {"leaked": 14}
-
-    def bill(*rows):
-        [estimate] = LedgerRow.every.filter(billed=False, day="2026-11-10")
-        posting = Posting.objects.create(day=estimate.day, accounts=[estimate.account])
-        like = {"day": estimate.day, "kind": "compute", "billed": True, "counts": False}
-        for instance, usd in rows:
-            on = {"instance": estimate.instance if instance else None, "posting": posting}
-            LedgerRow.every.create(unmeasured_micros=usd * 10**6, **like, **on)
-        with transaction.atomic():
-            ledger.switch([posting])
 
     bill((True, 10), (True, -1))
     assert wasted(world) == {"leaked": 9}

@@ -17,6 +17,7 @@ from fleet.models import Instance, InstanceAction, InstanceState
 from fleet.ownership import INSTANCES_LOCK
 
 RULES_LOCK = "idle rules"
+WORK_STARTED = "Work started again."
 Outcome = IdleSpell.Outcome
 _OFF = (InstanceState.STOPPING, InstanceState.STOPPED)
 
@@ -100,6 +101,7 @@ def _catch_up(
         and spell.stop_at
         and spell.told_at
         and condition.idle_since
+        and not condition.doubt
     ):
         spell.stop_at = stop_time(rule, spell.told_at, condition, now)
     if spell.outcome == Outcome.STOPPING and spell.stop:
@@ -172,6 +174,8 @@ def _why_over(spell: IdleSpell, condition: Condition) -> str:
     if spell.stop and spell.outcome == Outcome.STOPPED:
         restarted = spell.instance.state in (InstanceState.PENDING, InstanceState.RUNNING)
         return "It was started again." if restarted else condition.spared
+    if condition.spared == survey.AT_WORK:
+        return WORK_STARTED
     return condition.spared or "It did some work, or its readings had a gap."
 
 

@@ -28,7 +28,7 @@ from fleet.telemetry import idleness
 # Time for agents to send what they spooled while we were down.
 SETTLES_IN = timedelta(minutes=5)
 _OLDEST_SYNC = timedelta(minutes=2)
-_IN_USE = "A run holds it."
+AT_WORK = "It is at work."
 
 _at_work: list[Callable[[], Iterable[int]]] = []
 
@@ -49,9 +49,11 @@ def conditions(
 ) -> dict[int, Condition]:
     """By id. Idleness is traced back to `earliest` at least."""
     survey = _Survey(machines, earliest, now)
-    found = {machine.pk: survey.obstacle(machine) for machine in machines}
-    since = survey.idle_since([pk for pk, obstacle in found.items() if not obstacle])
-    return {pk: found[pk] or Condition(since[pk], up_for=survey.up_for) for pk in found}
+    since = survey.idle_since([m.pk for m in machines if not survey.why_spared(m)])
+    return {
+        m.pk: Condition(since.get(m.pk), survey.why_spared(m), survey.doubt(m), survey.up_for)
+        for m in machines
+    }
 
 
 class _Survey:
@@ -75,18 +77,19 @@ class _Survey:
         synced = RegionSync.objects.filter(synced_at__gt=fresh, error="")
         self._synced = set(synced.values_list("account", "region"))
 
-    def obstacle(self, machine: Instance) -> Condition | None:
-        if why := self._exemption(machine):
-            return Condition(spared=why)
+    def why_spared(self, machine: Instance) -> str:
+        return self._exemption(machine) or self._not_idle(machine)
+
+    def doubt(self, machine: Instance) -> str:
+        if self._exemption(machine):
+            return ""
         if self.up_for < SETTLES_IN:
-            return Condition(doubt="GPU Ledger has only just started.")
+            return "Rules wait for a few minutes after GPU Ledger starts."
         if machine.pk in self._unread:
-            return Condition(doubt="Some of its reports have not been stored yet.")
-        if why := self._not_idle(machine):
-            return Condition(spared=why)
-        if (machine.account_id, machine.region) not in self._synced:
-            return Condition(doubt="Its account has not synced lately, so its tags may be old.")
-        return None
+            return "Some of its reports have not been stored yet."
+        if (machine.account_id, machine.region) in self._synced or self._not_idle(machine):
+            return ""
+        return "Its account has not synced lately, so its tags may be old."
 
     def _exemption(self, machine: Instance) -> str:
         if machine.state != InstanceState.RUNNING:
@@ -96,7 +99,7 @@ class _Survey:
         if scope.is_kept_alive(machine.tags, self.now.date()):
             return f"It has the {scope.KEEP_ALIVE} tag."
         if machine.pk in self._in_use or (machine.attempt and machine.attempt.launch.run):
-            return _IN_USE
+            return "A run holds it."
         return ""
 
     def _not_idle(self, machine: Instance) -> str:
@@ -111,7 +114,7 @@ class _Survey:
         idle = [idleness.is_idle(gpu, self.now) for gpu in gpus]
         if None in idle:
             return "A GPU gives no utilization, as under MIG."
-        return "" if all(idle) else "It is at work."
+        return "" if all(idle) else AT_WORK
 
     def idle_since(self, ids: Sequence[int]) -> dict[int, datetime]:
         """No earlier than its start, or than the end of its last allocation."""

@@ -9,13 +9,13 @@ from billing.models import IdleRule, IdleSpell
 
 @dataclass(frozen=True)
 class Condition:
-    """How an instance stands. It has just one of the first three."""
+    """How an instance stands. Either it is idle, or it is spared."""
 
     idle_since: datetime | None = None
     spared: str = ""
     """Why no rule may act on it. This ends a spell."""
     doubt: str = ""
-    """Why we cannot tell for the moment. A spell waits."""
+    """Why neither can be trusted for the moment. Everything waits."""
     up_for: timedelta = timedelta(0)
     """How long this server has been up."""
 
@@ -30,10 +30,10 @@ class Step(Enum):
 
 def next_step(rule: IdleRule, spell: IdleSpell | None, condition: Condition, now: datetime) -> Step:
     since = condition.idle_since
-    if not spell:
-        return Step.NOTIFY if since and now - since >= rule.idle_for else Step.NOTHING
     if condition.doubt:
         return Step.NOTHING
+    if not spell:
+        return Step.NOTIFY if since and now - since >= rule.idle_for else Step.NOTHING
     if not since or since > spell.checked_at or now - since < rule.idle_for:
         return Step.END
     awaits_stop = rule.stops and spell.outcome == IdleSpell.Outcome.NOTIFIED
