@@ -25,7 +25,7 @@ def save_entry(entry: Entry, *, actor: audit.Actor) -> None:
     entry.clean_fields()
     entry.purpose = teams.purpose_named(entry.purpose) or entry.purpose
     audit.save(entry, actor=actor)
-    rows = _usage_rows(entry) if isinstance(entry, UsageEntry) else _opening_rows(entry)
+    rows = usage_rows(entry) if isinstance(entry, UsageEntry) else _opening_rows(entry)
     ledger.replace(entry.ledger.all(), list(rows))
     wake("billing.meter")
 
@@ -36,14 +36,20 @@ def delete_entry(entry: Entry, *, actor: audit.Actor) -> None:
     audit.delete(entry, actor=actor)
 
 
-def _usage_rows(entry: UsageEntry) -> Iterator[LedgerRow]:
+def days_of(entry: UsageEntry) -> Iterator[tuple[date, int, int]]:
+    """Each UTC day that it touches, with its seconds and its micro-dollars."""
     end = to_seconds(entry.ended_at)
     start = end - math.ceil(entry.hours * HOUR)
     pieces = list(pairwise([start, *range(start // DAY * DAY + DAY, end, DAY), end]))
     costs = split(to_micros(entry.cost), [last - first for first, last in pieces])
     for (first, last), cost in zip(pieces, costs, strict=True):
-        row = _row(entry, Kind.ENTERED, from_seconds(first).date(), cost)
-        row.usage_entry, row.instance_type, row.seconds = entry, entry.gpu_type, last - first
+        yield from_seconds(first).date(), last - first, cost
+
+
+def usage_rows(entry: UsageEntry) -> Iterator[LedgerRow]:
+    for day, seconds, cost in days_of(entry):
+        row = _row(entry, Kind.ENTERED, day, cost)
+        row.usage_entry, row.instance_type, row.seconds = entry, entry.gpu_type, seconds
         yield row
 
 

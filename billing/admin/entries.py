@@ -6,8 +6,10 @@ from billing import entries
 from billing.models import (
     OpeningBalance,
     UsageEntry,
+    UsageImport,
 )
-from core.admin.base import EditableAdmin, service_action
+from billing.usage_import import imports
+from core.admin.base import EditableAdmin, ReadOnlyAdmin, service_action
 
 
 class _EntryAdmin(EditableAdmin):
@@ -22,6 +24,13 @@ class _EntryAdmin(EditableAdmin):
 class UsageEntryAdmin(_EntryAdmin):
     fields = ["gpu_type", "hours", "cost_per_hour", "purpose", "team", "ended_at"]
     list_display = ["__str__", "cost", "purpose", "team", "ended_at"]
+
+
+@admin.register(UsageImport)
+class UsageImportAdmin(ReadOnlyAdmin):
+    list_display = ["name", "rows", "cost", "imported_by", "imported_at"]
+    actions = [service_action("Undo", imports.undo)]
+    change_list_template = "spend/admin_imports.html"
 
 
 @admin.register(OpeningBalance)

@@ -15,6 +15,7 @@ class UsageEntrySerializer(Serializer):
     class Meta:
         model = UsageEntry
         fields = ["id", "gpu_type", "hours", "cost_per_hour", "purpose", "team", "ended_at", "cost"]
+        fields += ["imported_in"]
 
 
 class OpeningBalanceSerializer(Serializer):

@@ -16,6 +16,22 @@ from fleet.models.prices import EARLIEST
 _CLOCK_SLACK = timedelta(minutes=5)
 
 
+class UsageImport(models.Model):
+    """One file's entries, which can be undone together."""
+
+    name = models.CharField(max_length=200)
+    imported_by = models.CharField(max_length=150, blank=True)
+    imported_at = models.DateTimeField(default=timezone.now)
+    rows = models.PositiveIntegerField(help_text="The entries that it added.")
+    cost = DollarField(help_text="Of those entries, as they were imported.")
+
+    class Meta:
+        ordering = ["-id"]
+
+    def __str__(self) -> str:
+        return self.name
+
+
 class UsageEntry(models.Model):
     """GPU time from somewhere that we do not watch."""
 
@@ -34,6 +50,17 @@ class UsageEntry(models.Model):
     team = models.ForeignKey(Team, models.PROTECT, null=True, blank=True, related_name="+")
     ended_at = models.DateTimeField(
         default=timezone.now, validators=[MinValueValidator(EARLIEST)], help_text="UTC."
+    )
+    imported_in = models.ForeignKey(
+        UsageImport, models.CASCADE, null=True, editable=False, related_name="entries"
+    )
+    import_key = models.CharField(
+        max_length=64,
+        null=True,
+        blank=True,
+        unique=True,
+        editable=False,
+        help_text="A digest of the row that it was read from, so that no row is imported twice.",
     )
 
     class Meta:

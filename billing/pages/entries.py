@@ -9,7 +9,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from billing import entries, spend
-from billing.models import OpeningBalance, UsageEntry
+from billing.models import OpeningBalance, UsageEntry, UsageImport
 from billing.selection import month_or_this
 from core.access import Can
 from core.money import format_usd
@@ -21,6 +21,7 @@ def entry_list(request: Request) -> HttpResponse:
     context = {
         "page": page_of(request, UsageEntry.objects.select_related("team")),
         "balances": OpeningBalance.objects.select_related("team")[:50],
+        "imports": UsageImport.objects.all()[:50],
     }
     return render(request, "spend/entries.html", context)
 

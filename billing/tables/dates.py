@@ -64,6 +64,10 @@ def readings(text: str) -> dict[str, datetime]:
     return found
 
 
+def has_time(text: str) -> bool:
+    return any((m := form.fullmatch(clean(text).lower())) and m["hour"] for form in _FORMS)
+
+
 def _at(day: datetime, parts: Mapping[str, str]) -> datetime:
     hour, minute, second, hours, minutes = (
         int(parts[name] or 0) for name in ("hour", "minute", "second", "hours", "minutes")

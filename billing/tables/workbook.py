@@ -1,11 +1,12 @@
 """The rows of an xlsx workbook as text, from the values that were saved with it."""
 
 import math
+import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from datetime import date, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import islice
 from typing import IO, Any
@@ -17,6 +18,7 @@ Rows = Iterator[tuple[int, list[str]]]
 MOST_COLUMNS = 2_000
 MOST_SHEETS = 100
 _LAST_ROW = 1_048_576
+_FOREIGN = re.compile(r"[€£¥₹₩₽₪]|\b(?:EUR|GBP|JPY|CHF|CAD|AUD|CNY|INR)\b")
 
 
 def is_workbook(archive: zipfile.ZipFile) -> bool:
@@ -104,10 +106,18 @@ def _text(cell: Any, twin: Any) -> str:
         if twin.data_type == "f" and cell.data_type != "str":  # "str": its value is empty text
             return Uncalculated(getattr(twin.value, "text", None) or twin.value)
         return ""
+    if (
+        isinstance(value, datetime)
+        and value.time() == time()
+        and "h" not in cell.number_format.lower()
+    ):
+        value = value.date()
     if isinstance(value, date):
         return value.isoformat()
     if isinstance(value, timedelta):  # a duration, such as 36:30
         value = value / timedelta(hours=1)
+    if isinstance(value, int | float) and (sign := _FOREIGN.search(cell.number_format)):
+        return f"{value} {sign[0]}"  # so that euros are not taken for dollars
     if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
         return str(value)
     # Spreadsheets keep 15 digits. The rest is the noise of binary fractions.

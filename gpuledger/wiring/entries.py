@@ -2,23 +2,35 @@
 
 from typing import Any
 
+from django.urls import path
+
 # Celery task name: (queue, seconds between sweeps or None). Define the @shared_task here too.
 SCHEDULE: dict[str, tuple[str, int | None]] = {}
 
 
 def pages() -> list[Any]:
     """path(...) entries, as in billing/pages/urls.py. Import views inside the function."""
-    return []
+    from billing.pages import usage_import
+
+    return [
+        path("spend/entries/import/", usage_import.import_usage, name="import_usage"),
+        path("spend/entries/import/template/", usage_import.template, name="usage_template"),
+        path("spend/entries/import/<int:pk>/undo/", usage_import.undo, name="undo_usage_import"),
+    ]
 
 
 def resources() -> dict[str, Any]:
     """Router prefix to viewset, as in gpuledger/api_urls.py."""
-    return {}
+    from billing.api import usage_import
+
+    return {"usage-imports": usage_import.UsageImports}
 
 
 def api() -> list[Any]:
     """path(...) entries under /api/v1/."""
-    return []
+    from billing.api import usage_import
+
+    return [path("usage/import/", usage_import.ImportUsage.as_view(), name="import_usage")]
 
 
 def ready() -> None:

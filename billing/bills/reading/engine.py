@@ -31,6 +31,8 @@ class Engine:
         self.Overflow = duckdb.OutOfRangeException
         self._db = duckdb.connect(config=_SETTINGS | {"temp_directory": str(folder / "spill")})
         self._db.execute("SET enable_progress_bar = false")
+        # A thread takes a whole row group, and a batch would fit in one of the usual size.
+        self._db.execute("ATTACH ':memory:' AS bill (ROW_GROUP_SIZE 32768); USE bill")
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="bill-reader")
         self._report, self._reported_at = report, time.monotonic()
 

@@ -16,6 +16,8 @@ MOST_WORKBOOK_BYTES = 200 * _MB
 MOST_ROW_BYTES = _MB
 MOST_COLUMNS = 2_000
 MOST_ROWS = 100_000_000
+MOST_EMPTY_ROWS = 1_100_000
+"""In one file. A spreadsheet may save all the rows of its sheet."""
 MOST_LINES = 10_000_000
 """Distinct days of GPU resources."""
 MOST_PERIODS = 500

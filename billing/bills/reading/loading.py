@@ -4,8 +4,7 @@ Working in batches keeps memory flat, and lets a fault be found without reading 
 """
 
 import re
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -25,7 +24,7 @@ from billing.tables.delimited import Header
 from billing.tables.text import BadTable, Uncalculated, shown
 
 BATCH_ROWS = 100_000
-BLOCK_BYTES = 16 * 2**20
+BLOCK_BYTES = 64 * 2**20
 _NOT_A_BILL = (
     "It is not a bill that can be read: no header of a Cost and Usage Report, a FOCUS export "
     "or a Cost Explorer download was found."
@@ -117,15 +116,17 @@ class _Block:
 
     path: Path
     lines: int
+    size: int
 
 
-def _blocks(engine: Engine, pieces: Iterator[bytes]) -> Iterator[_Block]:
+def _blocks(engine: Engine, pieces: Iterator[bytes]) -> Generator[_Block, None, None]:
     """The next block is unpacked on another thread while this one is parsed."""
     rest = b""
 
     def write(path: Path) -> _Block | None:
         nonlocal rest
         lines = 0
+        path.unlink(missing_ok=True)  # ext4 would flush a file that is truncated and rewritten
         with path.open("wb") as file:
             for piece in pieces:
                 # A CR at the very end may be half of a CRLF.
@@ -136,11 +137,11 @@ def _blocks(engine: Engine, pieces: Iterator[bytes]) -> Iterator[_Block]:
                 rest = piece[end:] if end else rest + piece
                 if len(rest) > limits.MOST_ROW_BYTES:
                     raise BadTable(f"A row is past the limit of {size(limits.MOST_ROW_BYTES)}.")
-                if file.tell() >= BLOCK_BYTES:
-                    return _Block(path, lines)
+                if file.tell() >= BLOCK_BYTES or lines >= BATCH_ROWS:
+                    return _Block(path, lines, file.tell())
             file.write(rest)
             lines, rest = lines + bool(rest), b""
-            return _Block(path, lines) if file.tell() else None
+            return _Block(path, lines, file.tell()) if file.tell() else None
 
     turns = cycle(partial(write, engine.folder / f"block{turn}.csv") for turn in (0, 1))
     coming = engine.start(next(turns))
@@ -158,6 +159,7 @@ class _Delimited:
     def __init__(self, engine: Engine, header: Header, blocks: Iterator[_Block]) -> None:
         self.header, self.point_is_usual = header, header.separator == ","
         self._engine, self._blocks, self._row = engine, blocks, header.row
+        self._empty_rows = 0
 
     def load(self, layout: Layout) -> Iterator[int]:
         for block in self._blocks:
@@ -192,20 +194,30 @@ class _Delimited:
 
     def _rows_from(self, block: _Block) -> Rows:
         """To the end of the block, or of a later one if a quoted cell runs over."""
-        waiting = deque(block.path.read_bytes().splitlines(keepends=True))
+        left = 0
 
-        def lines() -> Iterator[bytes]:
-            while waiting or (more := next(self._blocks, None)):
-                if not waiting and more:
-                    waiting.extend(more.path.read_bytes().splitlines(keepends=True))
-                yield waiting.popleft()
+        def lines(block: _Block | None) -> Iterator[bytes]:
+            nonlocal left
+            while block:
+                left = block.size
+                # Only text files know all three line ends, and Latin-1 changes no byte.
+                with block.path.open(encoding="latin-1", newline="") as file:
+                    for line in file:
+                        left -= len(line)
+                        yield line.encode("latin-1")
+                block = next(self._blocks, None)
 
         width = self.header.width
-        for self._row, cells in delimited.records(lines(), self.header, self._row):
-            if self._row > limits.MOST_ROWS:
-                raise BadTable(f"It has more than {limits.MOST_ROWS:,} rows, which is the limit.")
+        for row, cells in delimited.records(lines(block), self.header, self._row):
+            self._row = row
             self._engine.pulse()
-            if not delimited.is_blank(cells):
+            if not cells or delimited.is_blank(cells):
+                self._empty_rows += 1
+                if self._empty_rows > limits.MOST_EMPTY_ROWS:
+                    raise BadTable(
+                        f"It is past the limit of {limits.MOST_EMPTY_ROWS:,} empty rows."
+                    )
+            else:
                 if len(cells) < width:
                     raise BadTable(
                         f"It has {len(cells)} cells, but the header has {width}. "
@@ -215,7 +227,7 @@ class _Delimited:
                 if cause := delimited.too_wide(cells, self.header):
                     raise BadTable(cause, self._row)
                 yield self._row, cells
-            if not waiting:
+            if not left:
                 return
 
 
@@ -259,7 +271,7 @@ class _Parquet:
                 self._path,
             )
             described = engine.run(f"DESCRIBE FROM {self._FILE}", self._path)
-        source.count_unpacked(unpacked, stored=source.size)
+        source.count_unpacked(unpacked, stored=unpacked)  # a column may pack to nearly nothing
         source.done = 0
         if self._count > limits.MOST_ROWS:
             raise BadTable(f"It has more than {limits.MOST_ROWS:,} rows, which is the limit.")

@@ -72,7 +72,7 @@ def periods(engine: Engine, *, with_accounts: bool) -> list[Period]:
 
 def warnings(engine: Engine) -> Iterator[str]:
     for name, count in engine.run(
-        "SELECT row_type, sum(count) FROM charges WHERE category = 'other' GROUP BY ALL ORDER BY ALL"
+        "SELECT row_type, sum(count) FROM charges WHERE category = 'other' GROUP BY 1 ORDER BY 1"
     ):
         if name not in KNOWN_TYPES.values():
             yield f"{count:,} of the rows have the unknown type {shown(name)}. They count as other."

@@ -1,0 +1,1 @@
+"""Usage entries in bulk, from a CSV file or a workbook."""
