@@ -20,6 +20,8 @@ def main() -> None:
 
 def _run() -> None:
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", "gpuledger.settings")
+    # Every command runs Django's checks, so its Celery workers need not each run them again.
+    os.environ["CELERY_SKIP_CHECKS"] = "1"
     command = sys.argv[1] if len(sys.argv) > 1 else None
     if command in ("version", "--version"):
         print(__version__)  # Django would give its own

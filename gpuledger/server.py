@@ -16,6 +16,7 @@ import uvicorn
 from django.conf import settings
 from django.core.management import CommandError, call_command
 from django.db import DatabaseError, InterfaceError, connection
+from django.db.migrations.executor import MigrationExecutor
 from django.urls import get_resolver
 from django.utils import timezone
 
@@ -53,7 +54,10 @@ def claim_data_folder() -> None:
 def migrate() -> None:
     try:
         with _one_migration_at_a_time():
-            call_command("migrate", verbosity=0, interactive=False)
+            # With nothing to apply, Django's command would still build every model again.
+            executor = MigrationExecutor(connection)
+            if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+                call_command("migrate", verbosity=0, interactive=False)
     except (DatabaseError, OSError) as error:
         raise CommandError(f"Cannot use the database: {error}") from error
 

@@ -1,28 +1,40 @@
 """Production mode: a Celery worker process for each queue, stopped and started together."""
 
-import os
+import gc
+import multiprocessing
 import signal
-import subprocess
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from multiprocessing.connection import wait
 
 from django.db import connections
 
-from gpuledger.celery import WAITING_QUEUES
+from gpuledger.celery import WAITING_QUEUES, app
 
 # Threads suit the queues that wait on the network. The others are scaled by adding processes.
 _THREADS = dict.fromkeys(WAITING_QUEUES, 8) | {"mail": 2}
+# Forked workers share the code that is loaded here, which saves each of them seconds and memory.
+# The system libraries of macOS do not survive a fork.
+_Process = multiprocessing.get_context("spawn" if sys.platform == "darwin" else "fork").Process
+_EVERY_WORKER_LOADS = ("celery.bin.celery", "celery.apps.worker", "kombu.transport.redis")
 
 
 def run(queues: Sequence[str]) -> None:
     connections.close_all()
     if len(queues) == 1:
-        os.execve(sys.executable, _command(queues[0]), _environment())
-    children = [subprocess.Popen(_command(queue), env=_environment()) for queue in queues]
+        _work(queues[0])
+        return
+    for module in _EVERY_WORKER_LOADS:
+        import_module(module)
+    gc.freeze()  # or each worker's first collection would copy the memory that they share
+    children = [_Process(target=_work, args=[queue], name=queue) for queue in queues]
+    for child in children:
+        child.start()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & would have it ignored
     try:
-        os.wait()
+        wait([child.sentinel for child in children])
         sys.exit("A worker ended, so the others are stopping too.")
     except KeyboardInterrupt:
         return
@@ -30,21 +42,15 @@ def run(queues: Sequence[str]) -> None:
         for child in children:
             child.terminate()
         for child in children:
-            child.wait()
+            child.join()
 
 
-def _command(queue: str) -> list[str]:
+def _work(queue: str) -> None:
     threads = _THREADS.get(queue)
-    return [
-        # -P keeps the current folder's modules from hiding ours.
-        *(sys.executable, "-P", "-m", "celery", "--quiet", "--app", "gpuledger", "worker"),
-        *("--queues", queue, "--hostname", f"{queue}@%h", "--concurrency", str(threads or 1)),
-        *("--pool", "threads" if threads else "solo"),
-        *("--without-gossip", "--without-mingle", "--without-heartbeat"),
-    ]
-
-
-def _environment() -> dict[str, str]:
-    # manage.py runs from a checkout that need not be installed.
-    # Django's checks have just passed here, and would cost each worker a second again.
-    return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CELERY_SKIP_CHECKS": "1"}
+    app.start(
+        [
+            *("--quiet", "worker", "--queues", queue, "--hostname", f"{queue}@%h"),
+            *("--pool", "threads" if threads else "solo", "--concurrency", str(threads or 1)),
+            *("--without-gossip", "--without-mingle", "--without-heartbeat"),
+        ]
+    )
