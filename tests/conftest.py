@@ -1,3 +1,4 @@
+import gc
 from datetime import UTC, datetime
 
 import pytest
@@ -9,7 +10,7 @@ from rest_framework.test import APIClient
 
 from core import logins, people
 from core.models import ApiToken, User
-from tests.support.fixtures import aws, world  # noqa: F401
+from tests.support.fixtures import aws, launcher, moto_process, world  # noqa: F401
 from tests.support.smtp import SmtpServer
 
 hypothesis_settings.register_profile(
@@ -41,6 +42,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith(ON_BOTH_DATABASES):
             item.add_marker("both_databases")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported stays, and need not be scanned again and again
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 from django.test import Client
 
@@ -97,9 +99,10 @@ def walk(client, may):
         url = route.url()
         for method in ["GET", *writes]:
             client.cookies.load(cookies)  # one of the routes logs out
-            with undone():
+            allowed = may(route, read if method == "GET" else write)
+            with undone() if allowed else nullcontext():  # a refusal leaves nothing to undo
                 response = client.generic(method, url)
-            if refused(route, response) == may(route, read if method == "GET" else write):
+            if refused(route, response) == allowed:
                 wrong.append(f"{method} {url}: {response.status_code}")
     return wrong
 

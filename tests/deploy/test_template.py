@@ -17,7 +17,6 @@ from tests.deploy.template import (
     allowed_actions,
     listed,
 )
-from tests.support.moto_server import MotoServer
 
 AWAY = "eu-west-1"
 INSTANCE = f"arn:aws:ec2:{AWAY}:{ACCOUNT}:instance/i-1"
@@ -152,9 +151,9 @@ def test_another_region_only_forwards_its_events_home():
 
 
 @pytest.fixture
-def moto():
-    with MotoServer() as server:
-        yield server
+def moto(moto_process):
+    moto_process.reset()
+    return moto_process
 
 
 def test_the_rule_delivers_the_three_events_and_no_others(moto):

@@ -1,7 +1,6 @@
 import pytest
 
 from tests.support.browser import chromium
-from tests.support.moto_server import MotoServer
 from tests.support.smtp import SmtpServer
 
 
@@ -11,16 +10,10 @@ def browser():
         yield browser
 
 
-@pytest.fixture(scope="session")
-def _moto():
-    with MotoServer() as server:
-        yield server
-
-
 @pytest.fixture
-def aws(_moto):
-    _moto.reset()
-    return _moto
+def aws(moto_process):
+    moto_process.reset()
+    return moto_process
 
 
 @pytest.fixture

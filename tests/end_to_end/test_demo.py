@@ -30,7 +30,7 @@ def demo(tmp_path_factory, tripwire):
         "REDIS_URL": f"redis://{address}/0",
         "AWS_ENDPOINT_URL": f"http://{address}",
     }
-    with Server(tmp_path_factory.mktemp("demo"), env=env) as server:
+    with Server(tmp_path_factory.mktemp("demo"), env=env, empty=True) as server:
         server.home.mkdir()
         for name, content in REAL_DATA.items():
             (server.home / name).write_text(content)

@@ -14,7 +14,7 @@ from tests.support.server import Server, eventually
 @pytest.fixture(params=["embedded", "production"])
 def server(request, tmp_path, aws, mailbox):
     env = {"AWS_ENDPOINT_URL": aws.url, "EMAIL_URL": mailbox.url, "GPULEDGER_SYNC_SECONDS": "2"}
-    with Server(tmp_path, request.param, env=env) as server:
+    with Server(tmp_path, request.param, env=env, empty=True) as server:
         yield server.start()
 
 

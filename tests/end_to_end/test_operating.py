@@ -20,17 +20,17 @@ def mailbox():
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, _moto, mailbox):
-    _moto.reset()
-    env = {"AWS_ENDPOINT_URL": _moto.url, "EMAIL_URL": mailbox.url}
+def server(tmp_path_factory, moto_process, mailbox):
+    moto_process.reset()
+    env = {"AWS_ENDPOINT_URL": moto_process.url, "EMAIL_URL": mailbox.url}
     env["GPULEDGER_PROBATION_SECONDS"] = "12"
     with Server(tmp_path_factory.mktemp("server"), env=env) as server:
         yield server.start()
 
 
 @pytest.fixture(scope="module")
-def account(server, _moto):
-    return OperatedAccount(server, _moto)
+def account(server, moto_process):
+    return OperatedAccount(server, moto_process)
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -16,9 +15,10 @@ import pytest
 
 from tests.end_to_end.operated import OperatedAccount
 from tests.support.server import CHECKOUT, Server, eventually, fetch
-from tests.support.smtp import free_port
+from tests.torch_helpers.processes import Process, rank_variables
 
 EXAMPLE = CHECKOUT / "examples/tiny_transformer"
+QUICK_PYTHON = Path(__file__).with_name("quick_python")
 STEPS = 150
 TINY = f"--steps {STEPS} --save-every 10 --width 16 --layers 1 --batch-size 8"
 # Only the first attempt is slow, so that there is time to interrupt it.
@@ -32,40 +32,38 @@ def weights_in(log):
 
 
 @pytest.fixture(scope="module")
-def uninterrupted(server):
+def uninterrupted(tmp_path_factory, launcher):
     @cache
-    def weights(ranks):
-        torchrun = (
-            f"-m torch.distributed.run --nproc-per-node {ranks} --master-port {free_port()} --"
-        )
-        command = f"{torchrun if ranks > 1 else ''} {EXAMPLE}/train.py {TINY} --checkpoints {ranks}"
-        done = subprocess.run(
-            [sys.executable, *command.split()],
-            env=server.env | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
-            cwd=server.folder,
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
-        assert done.returncode == 0, done.stderr
-        return weights_in(done.stdout)
+    def weights(count):
+        folder = tmp_path_factory.mktemp("uninterrupted")
+        command = [EXAMPLE / "train.py", *TINY.split(), "--checkpoints", folder / "checkpoints"]
+        ranks = [
+            Process(launcher, folder / f"{rank}.log", command, env)
+            for rank, env in enumerate(rank_variables(count))
+        ]
+        try:
+            assert [rank.wait() for rank in ranks] == [0] * count, ranks[0].output
+        finally:
+            for rank in ranks:
+                rank.kill()
+        return weights_in(ranks[0].output)
 
     return weights
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, _moto):
-    _moto.reset()
-    env = {"AWS_ENDPOINT_URL": _moto.url, "GPULEDGER_SYNC_SECONDS": "3"}
+def server(tmp_path_factory, moto_process):
+    moto_process.reset()
+    env = {"AWS_ENDPOINT_URL": moto_process.url, "GPULEDGER_SYNC_SECONDS": "3"}
     with Server(tmp_path_factory.mktemp("server"), "production", env=env) as server:
         yield server.start()
 
 
 @pytest.fixture(scope="module")
-def account(server, _moto):
-    _moto.client("s3").create_bucket(Bucket="models")
+def account(server, moto_process):
+    moto_process.client("s3").create_bucket(Bucket="models")
     server.api.post("teams/", name="vision")
-    return OperatedAccount(server, _moto)
+    return OperatedAccount(server, moto_process)
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +85,7 @@ class SpotRun:
         self.account, self.api, self.moto = account, account.api, moto
         self.repository, self.stack, self.machines = repository, stack, {}
 
-    def submit(self, script="train.py", **fields):
+    def submit(self, script="train.py", env=None, **fields):
         self.id = self.api.post(
             "runs/",
             name="sums",
@@ -96,6 +94,7 @@ class SpotRun:
             git_ref="main",
             setup=SETUP,
             command=f"python {script} {TINY} --step-delay $delay",
+            env={"PYTHONPATH": str(QUICK_PYTHON)} | (env or {}),
             secrets=KEYS,
             market="spot",
             instance_types=["g4dn.xlarge"],
@@ -169,9 +168,9 @@ class SpotRun:
 
 
 @pytest.fixture
-def run(account, _moto, repository):
+def run(account, moto_process, repository):
     with ExitStack() as stack:
-        yield (run := SpotRun(account, _moto, repository, stack))
+        yield (run := SpotRun(account, moto_process, repository, stack))
         if not run.shown["ended_at"]:
             account.api.post(f"runs/{run.id}/cancel/", save_first=False)
             eventually(lambda: run.shown["ended_at"])

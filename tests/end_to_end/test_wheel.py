@@ -35,8 +35,9 @@ def test_the_installed_wheel_does_the_job_from_any_folder(installed, tmp_path, b
     for name in ("core", "fleet", "billing"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('a stranger was imported')")
     command = [installed / "gpuledger"]
+    empty = mode == "embedded"  # once is enough to show that the wheel has the migrations
     with (
-        Server(tmp_path, mode, env={"PYTHONPATH": ""}, command=command) as server,
+        Server(tmp_path, mode, env={"PYTHONPATH": ""}, command=command, empty=empty) as server,
         Visitor(browser, server.url) as visitor,
     ):
         page = visitor.create_admin(server.start().admin_link)

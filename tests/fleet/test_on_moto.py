@@ -3,18 +3,12 @@
 import pytest
 
 from fleet.aws import clients
-from tests.support.moto_server import MotoServer
 from tests.support.world import World
-
-
-@pytest.fixture(scope="module")
-def moto_process():
-    with MotoServer() as server:
-        yield server
 
 
 @pytest.fixture
 def moto(moto_process, monkeypatch):
+    moto_process.reset()
     monkeypatch.setenv("AWS_ENDPOINT_URL", moto_process.url)
     clients.forget()
     yield moto_process

@@ -5,12 +5,21 @@ from tests.support.server import Server
 
 @pytest.fixture
 def server(tmp_path):
-    """An empty installation that is not running yet."""
+    """An installation that is not running yet."""
     with Server(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def empty(tmp_path):
+    """An installation in which no command has run yet."""
+    with Server(tmp_path, empty=True) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("running"), env={"GPULEDGER_URL": ""}) as server:
+    """On its first start."""
+    folder = tmp_path_factory.mktemp("running")
+    with Server(folder, env={"GPULEDGER_URL": ""}, empty=True) as server:
         yield server.start()

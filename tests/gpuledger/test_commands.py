@@ -4,14 +4,14 @@ from gpuledger_agent import __version__
 from tests.support.server import Api, fetch
 
 
-def test_create_token_prints_only_the_token_even_before_the_first_start(server):
-    made = server.run("create_token", "grace", "--role", "finance", "--team", "Research")
+def test_create_token_prints_only_the_token_even_before_the_first_start(empty):
+    made = empty.run("create_token", "grace", "--role", "finance", "--team", "Research")
     assert (made.returncode, made.stderr) == (0, "")
     [token] = made.stdout.splitlines()
 
-    server.start()
-    assert [team["name"] for team in Api(server.url, token).list("teams/")] == ["Research"]
-    assert fetch(f"{server.url}/api/v1/users/", token=token)[0] == 403
+    empty.start()
+    assert [team["name"] for team in Api(empty.url, token).list("teams/")] == ["Research"]
+    assert fetch(f"{empty.url}/api/v1/users/", token=token)[0] == 403
 
 
 def test_create_token_says_on_stderr_when_it_changes_a_role(running):
@@ -40,5 +40,5 @@ def test_a_command_that_cannot_run_says_why(running, arguments, advice):
     assert refused.stdout == ""
 
 
-def test_the_version_is_the_products_own(server):
-    assert server.run("--version").stdout == f"{__version__}\n"
+def test_the_version_is_the_products_own(empty):
+    assert empty.run("--version").stdout == f"{__version__}\n"

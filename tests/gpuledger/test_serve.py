@@ -52,13 +52,13 @@ def test_the_first_start_prints_only_its_address_its_folder_and_the_link(running
     ]
 
 
-def test_the_link_works_once_and_a_restart_keeps_the_key_and_offers_no_other(server):
-    link, key = server.start().admin_link, (server.home / "secret_key").read_text()
+def test_the_link_works_once_and_a_restart_keeps_the_key_and_offers_no_other(empty):
+    link, key = empty.start().admin_link, (empty.home / "secret_key").read_text()
     create_admin(link)
     assert fetch(link)[0] == 404
-    server.web.stop()
-    assert "/join/" not in server.start().web.log
-    assert (server.home / "secret_key").read_text() == key
+    empty.web.stop()
+    assert "/join/" not in empty.start().web.log
+    assert (empty.home / "secret_key").read_text() == key
 
 
 def test_a_busy_port_is_explained(server):

@@ -23,7 +23,9 @@ document.addEventListener("securitypolicyviolation", (event) =>
 @contextmanager
 def chromium():
     """Playwright runs an event loop in this thread, so Django's ORM cannot be used meanwhile."""
-    names = [os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"]
+    # The headless shell has the same engine, and spends nothing on windows that nobody sees.
+    preferred = os.environ.get("CHROMIUM", "chromium-headless-shell")
+    names = [preferred, "chromium", "chromium-browser", "google-chrome"]
     path = need(next(filter(None, map(shutil.which, names)), None), "Chromium")
     flags = ["--disable-gpu", "--disable-quic", "--no-proxy-server"]
     flags.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")

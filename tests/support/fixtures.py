@@ -5,11 +5,27 @@ import pytest
 from core.models import Organisation
 from fleet.aws import clients
 from tests.support.fake_aws import FakeAws
+from tests.support.moto_server import MotoServer
 from tests.support.world import World
+from tests.torch_helpers.processes import Launcher
 
 _aws = FakeAws()
-# Building clients is slow, so the tests share one session and swap what is behind it.
-_session = cache(_aws.session)
+
+
+@cache
+def _session():
+    """Building clients is slow, so the tests share them and swap what is behind them."""
+    session, built = _aws.session(), {}
+    build = session.client
+
+    def client(service, *, config=None, **options):
+        key = repr((service, config and vars(config), options))
+        if key not in built:
+            built[key] = build(service, config=config, **options)
+        return built[key]
+
+    session.client = client
+    return session
 
 
 @pytest.fixture
@@ -20,6 +36,20 @@ def aws(monkeypatch):
     clients._clients.clear()
     yield _aws
     clients._clients.clear()
+
+
+@pytest.fixture(scope="session")
+def moto_process():
+    """It takes seconds to start, so every file shares it. Reset it before use."""
+    with MotoServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def launcher():
+    launcher = Launcher()
+    yield launcher
+    launcher.close()
 
 
 @pytest.fixture

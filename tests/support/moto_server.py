@@ -11,6 +11,8 @@ import boto3
 from botocore.config import Config
 
 START_SECONDS = 120
+# It loads a great many objects that last, so it collects garbage less often than Python would.
+_MAIN = "import gc; gc.set_threshold(100_000); from moto.server import main; main()"
 
 
 class MotoServer:
@@ -23,7 +25,7 @@ class MotoServer:
     def __enter__(self):
         self._log = tempfile.TemporaryFile("w+")
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)],
+            [sys.executable, "-c", _MAIN, "-H", "127.0.0.1", "-p", str(self.port)],
             stdout=self._log,
             stderr=subprocess.STDOUT,
         )

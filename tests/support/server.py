@@ -1,16 +1,20 @@
 """The real product as processes on loopback, in either mode, with a client for its API."""
 
+import atexit
 import json
 import os
 import re
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.error
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -32,10 +36,11 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 def eventually(check, seconds=PATIENCE):
     """Wait for `check` to give something true, and return that."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (found := check()):
-        assert time.monotonic() < deadline, f"still {found!r} after {seconds} s"
-        time.sleep(0.1)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"still {found!r} after {seconds} s"
+        time.sleep(min(0.1 + waited / 4, 0.5))  # asking takes CPU from what is being waited for
     return found
 
 
@@ -131,10 +136,13 @@ class Server:
 
     `env` adds settings. Nothing else is inherited, and nothing leads off this machine. Production
     mode gets a database and a Redis prefix of its own, and removes them afterwards.
+
+    The database starts as a copy of one that `create_token` has set up, which saves seconds.
+    An `empty` installation starts from nothing, as a user's does.
     """
 
-    def __init__(self, folder, mode="embedded", *, env=None, command=GPULEDGER):
-        self.folder, self.mode, self.command = folder, mode, command
+    def __init__(self, folder, mode="embedded", *, env=None, command=GPULEDGER, empty=False):
+        self.folder, self.mode, self.command, self._empty = folder, mode, command, empty
         self.home, self.port = folder / "data", free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.processes = []
@@ -153,18 +161,23 @@ class Server:
 
     def __enter__(self):
         self.folder.mkdir(parents=True, exist_ok=True)
+        original = None if self._empty else _original(self.mode)
         with ExitStack() as stack:
             if self.mode == "production":
-                self.env["DATABASE_URL"] = stack.enter_context(_throwaway_database())
+                copied = original.env["DATABASE_URL"] if original else None
+                self.env["DATABASE_URL"] = stack.enter_context(_throwaway_database(copied))
                 if "REDIS_URL" not in self.env:
                     self.env |= stack.enter_context(_redis_namespace())
+            if original:
+                shutil.copytree(original.home, self.home)
+                self._api = Api(self.url, original.api.token)
             stack.callback(self.kill)
             self._cleanup = stack.pop_all()
         return self
 
     def __exit__(self, *exception):
         self._cleanup.close()
-        print(self.log)  # pytest shows it when the test fails
+        print(self.log, end="")  # pytest shows it when the test fails
 
     def spawn(self, *command, env=None):
         """Start any program with this installation's settings."""
@@ -241,6 +254,17 @@ class Server:
         )
 
 
+@cache
+def _original(mode):
+    """An installation that is never started: migrated, and with one API token."""
+    until_exit = ExitStack()
+    atexit.register(until_exit.close)
+    folder = until_exit.enter_context(tempfile.TemporaryDirectory(prefix="gpuledger-tests-"))
+    original = until_exit.enter_context(Server(Path(folder), mode, empty=True))
+    assert original.api.token
+    return original
+
+
 class Reporter:
     """A one-GPU host that speaks the agent's protocol, for when each report must be counted."""
 
@@ -282,10 +306,11 @@ def _postgresql_url():
 
 
 @contextmanager
-def _throwaway_database():
+def _throwaway_database(copied_url=None):
     name, url = f"test_gpuledger_{secrets.token_hex(6)}", urlsplit(_postgresql_url())
+    template = urlsplit(copied_url).path.lstrip("/") if copied_url else "DEFAULT"
     with postgresql() as connection:
-        connection.execute(f"CREATE DATABASE {name}")
+        connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         try:
             yield f"{url.scheme}://{url.netloc}/{name}?{url.query}".rstrip("?")
         finally:

@@ -1,10 +1,9 @@
 import itertools
-import socket
 
 import msgspec
 import pytest
 
-from tests.torch_helpers.processes import ROOT, Launcher, Process
+from tests.torch_helpers.processes import ROOT, Process, rank_variables
 from training.protocol import Event
 
 # Nothing here imports torch, so a session that runs none of these tests does not pay for it.
@@ -64,13 +63,6 @@ def agent(tmp_path):
     return JobFolder(tmp_path / "job")
 
 
-@pytest.fixture(scope="session")
-def launcher():
-    launcher = Launcher()
-    yield launcher
-    launcher.close()
-
-
 @pytest.fixture
 def start(launcher, tmp_path, place):
     """Starts a script, by default a scenario of scripts.py. Keywords are environment variables."""
@@ -93,14 +85,8 @@ def start_ranks(start):
     """Starts Gloo ranks on loopback. `last` holds variables that only the last rank gets."""
 
     def start_ranks(count, *arguments, last=None, **env):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
-        own = [{}] * (count - 1) + [last or {}]
-        return [
-            start(*arguments, RANK=rank, WORLD_SIZE=count, **env | own[rank])
-            for rank in range(count)
-        ]
+        ranks = rank_variables(count)
+        ranks[-1] |= last or {}
+        return [start(*arguments, **env | own) for own in ranks]
 
     return start_ranks

@@ -5,6 +5,7 @@ import json
 import os
 import runpy
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -20,6 +21,15 @@ def wait_for(condition):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
     return found
+
+
+def rank_variables(count):
+    """What each of `count` Gloo ranks needs to find the others on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+    return [shared | {"RANK": str(rank), "WORLD_SIZE": str(count)} for rank in range(count)]
 
 
 class Launcher:
@@ -75,10 +85,12 @@ class Process:
 
 def serve():
     """Returns only in a child, with what it is to run."""
+    gc.disable()
     import torch
 
     torch.optim.AdamW([torch.ones(1, requires_grad=True)])  # which imports as much again
     gc.freeze()  # so that the children exit quickly
+    gc.enable()
     for line in sys.stdin:
         question = json.loads(line)
         if "poll" in question:

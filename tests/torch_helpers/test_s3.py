@@ -8,15 +8,14 @@ import torch
 from torch import nn
 
 from gpuledger_torch import CheckpointError
-from tests.support.moto_server import MotoServer
 
 _numbers = itertools.count()
 
 
 @pytest.fixture(scope="module")
-def moto():
-    with MotoServer() as server:
-        yield server
+def moto(moto_process):
+    moto_process.reset()
+    return moto_process
 
 
 @pytest.fixture(scope="module")
