@@ -11,7 +11,7 @@ import duckdb
 import openpyxl
 import pytest
 
-from billing.bills.reading import engine, limits, loading
+from billing.bills.reading import batching, engine, limits
 from billing.bills.reading.shapes import Format
 from tests.billing.bill_files import as_csv, athena, cur, focus, reader  # noqa: F401
 
@@ -227,7 +227,7 @@ def test_a_file_that_unpacks_far_more_than_a_bill_is_refused(reader, monkeypatch
 @pytest.fixture
 def small_batches(monkeypatch):
     monkeypatch.setattr("billing.bills.reading.sources._PIECE", 600)
-    monkeypatch.setattr(loading, "BATCH_ROWS", 3)
+    monkeypatch.setattr(batching, "BATCH_ROWS", 3)
 
 
 def test_batches_change_neither_sums_nor_row_numbers(reader, request):

@@ -48,6 +48,8 @@ class Cells:
     def __init__(self, engine: Engine, name: str, layout: Layout, *, point_is_usual: bool) -> None:
         self.engine, self.name, self.layout = engine, name, layout
         self.surveyed = False
+        self.empty: set[str] = set()
+        """The batch's columns of numbers that hold none."""
         self._dates = dates.convention()
         self._numbers = numbers.convention(point_is_usual=point_is_usual)
         self._kind = lru_cache(maxsize=10_000)(self._kind_of)
@@ -106,7 +108,7 @@ class Cells:
                     raise self.fault(row, field, cells[field], error) from None
             return reader.read(found)
 
-        fields = [*objects, *columns] if reader.wanted else []
+        fields = self.layout.tag_fields if reader.wanted else []
         results = dict.fromkeys(("team", "purpose", "owner"), "VARCHAR")
         self._look_up("labels", fields, results, labels, of_rows)
         return fields
@@ -209,12 +211,16 @@ class Cells:
             )
             if self.engine.run(f"SELECT 1 FROM raw WHERE {proof} LIMIT 1"):
                 self._numbers.proven.add(numbers.POINT)
+        [states] = self.engine.run(
+            "SELECT "
+            + ", ".join(f"bool_or({_is_odd(field)}) FILTER ({field} <> '')" for field in fields)
+            + " FROM raw"
+        )
+        has_odd = dict(zip(fields, states, strict=True))
+        self.empty = {field for field in fields if has_odd[field] is None} - {"billed"}
         odd = {}
-        for field in fields:
-            rows = f"""raw WHERE CASE WHEN {field} = '' OR {field} = '0.0' THEN false
-                ELSE NOT regexp_full_match({field}, '{_PLAIN}')
-                    OR (strlen({field}) < 9 AND regexp_full_match({field}, '{_DOUBTFUL}')) END"""
-            odd[field] = list(self._distinct([field], rows))
+        for field in filter(has_odd.get, fields):
+            odd[field] = list(self._distinct([field], f"raw WHERE {_is_odd(field)}"))
             for _, text in odd[field]:
                 self.engine.pulse()
                 self._numbers.observe(text)
@@ -251,6 +257,12 @@ class Cells:
         self.surveyed = True
         self._dates.relied_on.clear()
         self._numbers.relied_on.clear()
+
+
+def _is_odd(field: str) -> str:
+    return f"""CASE WHEN {field} = '' OR {field} = '0.0' THEN false
+        WHEN NOT regexp_full_match({field}, '{_PLAIN}') THEN true
+        WHEN {field} LIKE '%.___' THEN regexp_full_match({field}, '{_DOUBTFUL}') ELSE false END"""
 
 
 def _text(cell: str) -> str:

@@ -1,8 +1,8 @@
 """Which format a header belongs to, and where the columns that matter are."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from billing.bills.reading import limits
 from billing.bills.reading.shapes import Format
@@ -99,6 +99,13 @@ class Layout:
     @property
     def is_cur(self) -> bool:
         return self.format in (Format.CUR_LEGACY, Format.CUR_2)
+
+    @property
+    def tag_fields(self) -> list[str]:
+        return self.having("tags", "more_tags", *self.tag_columns)
+
+    def without(self, fields: Collection[str]) -> "Layout":
+        return replace(self, places={f: at for f, at in self.places.items() if f not in fields})
 
     def having(self, *fields: str) -> list[str]:
         return [field for field in fields if field in self.places]

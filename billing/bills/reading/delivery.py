@@ -8,11 +8,12 @@ from tempfile import TemporaryDirectory
 from django.core.exceptions import ValidationError
 
 from billing.bills.reading import cost_explorer, limits, results
+from billing.bills.reading.batching import Table, batches
 from billing.bills.reading.cells import Cells, Undecided
 from billing.bills.reading.columns import is_bill, lay_out
 from billing.bills.reading.engine import Engine
-from billing.bills.reading.loading import Table, batches, open_table
 from billing.bills.reading.numbering import check_numbering
+from billing.bills.reading.opening import open_table
 from billing.bills.reading.refusals import refusal
 from billing.bills.reading.shapes import Delivery, Format, Part, TagKeys
 from billing.bills.reading.sources import Source, find_sources

@@ -1,33 +1,21 @@
-"""Prices each batch's rows, and adds them to the running sums of a delivery."""
+"""The running sums of a delivery, to which each batch is added."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from django.core.exceptions import ValidationError
 
-from billing.bills.reading import kinds, limits
-from billing.bills.reading.cells import PARTIES, Cells
-from billing.bills.reading.columns import Layout
+from billing.bills.reading import limits, pricing
+from billing.bills.reading.cells import Cells
 from billing.bills.reading.engine import Engine
-from billing.bills.reading.kinds import Rule
 from billing.bills.reading.shapes import Format
 from billing.bills.reading.tags import TagReader
 
-EXACT = "DECIMAL(38, 28)"
 AMOUNTS = ("hours", "billed", "amortized", "net_billed", "net_amortized")
 SUMS = ", ".join(f"sum({amount}) AS {amount}" for amount in AMOUNTS)
 LINE = (
     "payer, month, first_day, account, resource, region, disk, instance_type, market, category, "
     "committed, days, team, purpose, owner"
 )
-# The fields that are added for each rule. A net twin stands in where it is filled.
-_AMORTIZED = {
-    Rule.BILLED: ["billed"],
-    Rule.EFFECTIVE: ["effective"],
-    Rule.RESERVED: ["reserved"],
-    Rule.COVERED: ["covered"],
-    Rule.UNUSED_RESERVATION: ["unused_upfront", "unused_recurring"],
-    Rule.UNUSED_PLAN: ["plan_total", "plan_used"],
-}
 _SAMPLE = 256
 """Of a part's smallest row hashes. Two parts that share many rows share some of these."""
 
@@ -39,15 +27,14 @@ class Sums:
         self.engine, self._tags = engine, tags
         self._made: set[str] = set()
         self._rows = self._lines = 0
-        self._compact_at = limits.MOST_LINES
+        self._count_lines_at = limits.MOST_LINES
         engine.create("volumes", {"id": "VARCHAR"})
         engine.insert("volumes", [(volume,) for volume in set(volume_ids) if volume])
 
     def add(self, source: int, cells: Cells) -> None:
-        self._rows += self.engine.one(f"CREATE OR REPLACE TABLE priced AS {_priced(cells.layout)}")
+        self._rows += pricing.price(cells)
         if self._rows > limits.MOST_ROWS:
             raise _flood(limits.MOST_ROWS, "rows")
-        self._check(cells)
         self._append(
             "charges",
             f"""SELECT {source} AS source, payer, month, provider, row_type, category, gpu, rule,
@@ -99,19 +86,6 @@ class Sums:
         self._made.add(table)
         return added
 
-    def _check(self, cells: Cells) -> None:
-        faults = self.engine.run(
-            "SELECT place, fault FROM priced WHERE fault IS NOT NULL ORDER BY place LIMIT 1"
-        )
-        for row, index in faults:
-            _, field, cause = _faults(cells.layout)[index]
-            value = self.engine.one(
-                f"SELECT {cells.layout.cell(field)} FROM raw WHERE place = {row}"
-            )
-            if field not in cells.layout.places:
-                cause = "stands for a column that the file lacks, and this row needs it."
-            raise cells.fault(row, field, value, cause)
-
     def _check_floods(self) -> None:
         [(periods, row_types, providers, accounts)] = self.engine.run(
             """SELECT count(DISTINCT (payer, month)), count(DISTINCT row_type),
@@ -128,20 +102,16 @@ class Sums:
                 raise _flood(most, what)
 
     def _add_lines(self, source: int, cells: Cells) -> None:
-        rows = "priced JOIN raw USING (place)"
-        fields = cells.read_tags(self._tags, f"{rows} WHERE gpu OR disk")
-        listed = ", ".join(f"priced.{name}" for name in (*LINE.split(", ")[:-3], *AMOUNTS))
+        rows = "(FROM priced WHERE gpu OR disk) AS raw"
+        labels = pricing.join("labels", cells.read_tags(self._tags, rows))
         self._lines += self._append(
-            "lines",
-            f"""SELECT {source} AS source, {LINE}, {SUMS} FROM (
-                SELECT {listed}, team, purpose, owner FROM {rows} {_join("labels", fields)}
-                WHERE gpu OR disk
-            ) GROUP BY ALL""",
+            "lines", f"SELECT {source} AS source, {LINE}, {SUMS} FROM {rows} {labels} GROUP BY ALL"
         )
-        if self._lines > self._compact_at:
+        # Batches share lines, so only an exact count can refuse, and that is made rarely.
+        if self._lines > self._count_lines_at:
             distinct = self.engine.one(f"SELECT count(DISTINCT hash({LINE})) FROM lines")
             self.check_lines(distinct)
-            self._compact_at = self._lines + limits.MOST_LINES // 2
+            self._count_lines_at = self._lines + limits.MOST_LINES // 2
 
     @staticmethod
     def check_lines(count: int) -> None:
@@ -151,111 +121,3 @@ class Sums:
 
 def _flood(most: int, what: str) -> ValidationError:
     return ValidationError(f"The delivery has more than {most:,} {what}, which is the limit.")
-
-
-def _join(table: str, fields: Sequence[str]) -> str:
-    same = " AND ".join(f"raw.{field} = {table}.of_{field}" for field in fields)
-    return f"JOIN {table} ON {same or 'true'}"
-
-
-def _number(layout: Layout, field: str) -> str:
-    """NULL if it is too large, and 0 if it is empty. A net field falls back on its gross one."""
-    otherwise = _number(layout, field[4:]) if field.startswith("net_") else f"0::{EXACT}"
-    if field not in layout.places:
-        return otherwise
-    return f"CASE WHEN raw.{field} = '' THEN {otherwise} ELSE try_cast(raw.{field} AS {EXACT}) END"
-
-
-def _amortized(layout: Layout, prefix: str) -> str:
-    cases = []
-    for rule, fields in _AMORTIZED.items():
-        terms = (_number(layout, prefix + field) for field in fields)
-        total = (" - " if rule == Rule.UNUSED_PLAN else " + ").join(terms)
-        cases.append(f"WHEN '{rule}' THEN try({total})")
-    return f"CASE rule {' '.join(cases)} ELSE 0::{EXACT} END"
-
-
-def _faults(layout: Layout) -> list[tuple[str, str, str]]:
-    """The checks that need a whole row: each one's condition, field and cause."""
-    faults = [
-        ("raw.billed = ''", "billed", "should hold the row's cost."),
-        ("ends.moment < starts.moment", "ended", "is before the row's start."),
-        (
-            f"ends.moment > starts.moment + INTERVAL {limits.MOST_DAYS} DAY",
-            "ended",
-            f"is more than {limits.MOST_DAYS:,} days after the row's start.",
-        ),
-    ]
-    used = {"billed": "true", "quantity": "running"}
-    for rule, fields in _AMORTIZED.items():
-        used |= {field: f"rule = '{rule}'" for field in fields if rule != Rule.BILLED}
-        if rule in ((Rule.RESERVED, Rule.COVERED) if layout.is_cur else (Rule.EFFECTIVE,)):
-            empty = f"rule = '{rule}' AND {layout.cell(fields[0])} = ''"
-            faults.append((empty, fields[0], "should hold the row's amortized cost."))
-    digits = len(str(limits.MOST_DOLLARS))
-    for gross, applies in used.items():
-        for field in layout.having(gross, f"net_{gross}"):
-            large = (
-                f"CASE WHEN {applies} AND strlen(raw.{field}) >= {digits} "
-                f"THEN abs(raw.{field}::DOUBLE) >= {limits.MOST_DOLLARS} END"
-            )
-            faults.append((large, field, f"is too large. The limit is {limits.MOST_DOLLARS:,}."))
-    return faults
-
-
-def _priced(layout: Layout) -> str:
-    """One row for each of `raw`, with nothing of the file's format left in it."""
-    cell = layout.cell
-    fault = " ".join(f"WHEN {when} THEN {at}" for at, (when, _, _) in enumerate(_faults(layout)))
-    identity = ("item", "resource", "usage_type", "description", "tags", *layout.tag_columns)
-    netted = any(field.startswith("net_") for field in layout.places)
-    # Some hours of grace, for a month that starts at midnight east of Greenwich.
-    month = "periods.moment + INTERVAL 14 HOUR" if "period" in layout.places else "starts.moment"
-    return f"""
-    SELECT * EXCLUDE (net_billed, net_amortized, seconds, storage, item),
-        {"if(category = 'discount', billed, net_billed)" if netted else "billed"} AS net_billed,
-        {"if(category = 'discount', billed, net_amortized)" if netted else "amortized"}
-            AS net_amortized,
-        storage AND resource IN (FROM volumes) AS disk,
-        began::DATE AS first_day,
-        greatest((ended - INTERVAL 1 MICROSECOND)::DATE - began::DATE + 1, 1) AS days,
-        CASE WHEN seconds BETWEEN 1 AND 3600 THEN 0 WHEN seconds BETWEEN 1 AND 90000 THEN 1
-            ELSE 2 END AS coarseness,
-        hash(item, payer, month, account, began, ended, row_type, billed) AS content
-    FROM (
-        SELECT place, parties.payer, parties.account, name, parties.provider,
-            kinds.row_type, category, rule, gpu, storage, committed AND gpu AS committed,
-            instance_type, market, kinds.region,
-            date_trunc('month', {month})::DATE AS month,
-            starts.moment AS began, ends.moment AS ended,
-            greatest(grains.seconds, date_diff('second', starts.moment, ends.moment)) AS seconds,
-            CASE WHEN gpu OR storage THEN {_bare_id(cell("resource"))} ELSE '' END AS resource,
-            trim({cell("invoice")}) <> '' AS invoiced,
-            regexp_matches({cell("discount")}, '[1-9]') AS discounted,
-            rule = '{Rule.UNUSED_RESERVATION}'
-                AND {cell("unused_upfront")} = '' AND {cell("unused_recurring")} = ''
-                OR rule = '{Rule.UNUSED_PLAN}'
-                AND ({cell("plan_total")} = '' OR {cell("plan_used")} = '') AS unknown,
-            hash({", ".join(map(cell, identity))}) AS item,
-            CASE WHEN running THEN {_number(layout, "quantity")} ELSE 0::{EXACT} END AS hours,
-            {_number(layout, "billed")} AS billed,
-            {_amortized(layout, "")} AS amortized,
-            {_number(layout, "net_billed") if netted else "NULL"} AS net_billed,
-            {_amortized(layout, "net_") if netted else "NULL"} AS net_amortized,
-            CASE {fault} END AS fault
-        FROM raw
-        {_join("parties", layout.having(*PARTIES))}
-        {_join("kinds", layout.having(*kinds.FIELDS))}
-        {_join("grains", layout.having("grain"))}
-        JOIN moments AS starts ON raw.began = starts.written
-        JOIN moments AS ends ON raw.ended = ends.written
-        {"JOIN moments AS periods ON raw.period = periods.written" * ("period" in layout.places)}
-    )"""
-
-
-def _bare_id(cell: str) -> str:
-    """arn:aws:ec2:us-east-1:111122223333:instance/i-0abc is i-0abc."""
-    return rf"""CASE WHEN regexp_full_match({cell}, '[a-z0-9-]{{0,500}}') THEN {cell}
-        ELSE left(regexp_replace(
-            trim(regexp_replace({cell}, '[\x00-\x1f]', '', 'g')), '^arn:.*[/:]', ''
-        ), 500) END"""

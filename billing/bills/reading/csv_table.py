@@ -1,0 +1,140 @@
+"""CSV, unpacked into blocks of whole lines so that little of it is ever on disk."""
+
+from collections.abc import Generator, Iterator
+from concurrent.futures import wait
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+
+from billing.bills.reading import batching, limits
+from billing.bills.reading.batching import Rows, insert_rows
+from billing.bills.reading.columns import Layout
+from billing.bills.reading.engine import Engine, literally
+from billing.bills.reading.refusals import size
+from billing.tables import delimited
+from billing.tables.delimited import Header
+from billing.tables.text import BadTable
+
+BLOCK_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Whole lines, in a file that a later block will overwrite."""
+
+    path: Path
+    lines: int
+    size: int
+
+
+def blocks_of(engine: Engine, pieces: Iterator[bytes]) -> Generator[_Block, None, None]:
+    """The next block is unpacked on another thread while this one is parsed."""
+    rest = b""
+
+    def write(path: Path) -> _Block | None:
+        nonlocal rest
+        lines = 0
+        path.unlink(missing_ok=True)  # ext4 would flush a file that is truncated and rewritten
+        with path.open("wb") as file:
+            for piece in pieces:
+                # A CR at the very end may be half of a CRLF.
+                end = piece.rfind(b"\n") + 1 or piece.rfind(b"\r", 0, -1) + 1
+                if end:
+                    file.writelines([rest, memoryview(piece)[:end]])
+                    lines += piece.count(b"\n")
+                rest = piece[end:] if end else rest + piece
+                if len(rest) > limits.MOST_ROW_BYTES:
+                    raise BadTable(f"A row is past the limit of {size(limits.MOST_ROW_BYTES)}.")
+                if file.tell() >= BLOCK_BYTES or lines >= batching.BATCH_ROWS:
+                    return _Block(path, lines, file.tell())
+            file.write(rest)
+            lines, rest = lines + bool(rest), b""
+            return _Block(path, lines, file.tell()) if file.tell() else None
+
+    turns = cycle(partial(write, engine.folder / f"block{turn}.csv") for turn in (0, 1))
+    coming = engine.start(next(turns))
+    try:
+        while block := engine.finish(coming):
+            coming = engine.start(next(turns))
+            yield block
+    finally:
+        wait([coming])
+
+
+class CsvTable:
+    """DuckDB parses the blocks that are plain. The csv module takes the rest, and names faults."""
+
+    def __init__(self, engine: Engine, header: Header, blocks: Iterator[_Block]) -> None:
+        self.header, self.point_is_usual = header, header.separator == ","
+        self._engine, self._blocks, self._row = engine, blocks, header.row
+        self._empty_rows = 0
+
+    def load(self, layout: Layout) -> Iterator[int]:
+        for block in self._blocks:
+            if not self.header.padded and self._load_plain(block, layout):
+                self._row += block.lines
+                yield block.lines
+            else:
+                yield from insert_rows(self._engine, layout, self._rows_from(block))
+
+    def rows(self) -> Rows:
+        for block in self._blocks:
+            yield from self._rows_from(block)
+
+    def _load_plain(self, block: _Block, layout: Layout) -> bool:
+        cells = ", ".join(f"coalesce(c{place}, '')" for place in layout.places.values())
+        columns = ", ".join(f"c{place}: 'VARCHAR'" for place in range(len(self.header.names)))
+        try:
+            added = self._engine.one(
+                f"""INSERT INTO raw SELECT {self._row} + row_number() OVER (), {cells}
+                FROM read_csv(?, columns = {{{columns}}}, delim = ?, quote = '"', escape = '"',
+                    header = false, auto_detect = false, strict_mode = true, parallel = false,
+                    compression = 'none', hive_partitioning = false, nullstr = 'NULL',
+                    max_line_size = {limits.MOST_ROW_BYTES}, buffer_size = {4 * 2**20})""",
+                literally(block.path),
+                self.header.separator,
+            )
+        except self._engine.Error:
+            return False
+        if added != block.lines:  # empty lines, or line breaks in cells: the numbers are off
+            self._engine.run(f"DELETE FROM raw WHERE place > {self._row}")
+        return bool(added == block.lines)
+
+    def _rows_from(self, block: _Block) -> Rows:
+        """To the end of the block, or of a later one if a quoted cell runs over."""
+        left = 0
+
+        def lines(block: _Block | None) -> Iterator[bytes]:
+            nonlocal left
+            while block:
+                left = block.size
+                # Only text files know all three line ends, and Latin-1 changes no byte.
+                with block.path.open(encoding="latin-1", newline="") as file:
+                    for line in file:
+                        left -= len(line)
+                        yield line.encode("latin-1")
+                block = next(self._blocks, None)
+
+        width = self.header.width
+        for row, cells in delimited.records(lines(block), self.header, self._row):
+            self._row = row
+            self._engine.pulse()
+            if not cells or delimited.is_blank(cells):
+                self._empty_rows += 1
+                if self._empty_rows > limits.MOST_EMPTY_ROWS:
+                    raise BadTable(
+                        f"It is past the limit of {limits.MOST_EMPTY_ROWS:,} empty rows."
+                    )
+            else:
+                if len(cells) < width:
+                    raise BadTable(
+                        f"It has {len(cells)} cells, but the header has {width}. "
+                        "The file may be cut short.",
+                        self._row,
+                    )
+                if cause := delimited.too_wide(cells, self.header):
+                    raise BadTable(cause, self._row)
+                yield self._row, cells
+            if not left:
+                return
