@@ -9,6 +9,8 @@ from billing.bills.reading.kinds import Rule
 from billing.bills.reading.refusals import refusal
 
 EXACT = "DECIMAL(38, 28)"
+AMOUNTS = ("hours", "billed", "amortized", "net_billed", "net_amortized")
+SUMS = ", ".join(f"sum({amount}) AS {amount}" for amount in AMOUNTS)
 # The fields that are added for each rule. A net twin stands in where it is filled.
 _AMORTIZED = {
     Rule.BILLED: ["billed"],
@@ -23,7 +25,7 @@ _AMORTIZED = {
 def price(cells: Cells) -> int:
     """Returns the number of rows, or refuses the first that has a fault."""
     engine, layout = cells.engine, cells.layout.without(cells.empty)
-    count: int = engine.one(f"CREATE OR REPLACE TABLE priced AS {_priced(layout)}")
+    engine.run(f"CREATE OR REPLACE TABLE priced AS {_summed(layout)}")
     for row, index in engine.run(
         "SELECT place, fault FROM priced WHERE fault IS NOT NULL ORDER BY place LIMIT 1"
     ):
@@ -33,7 +35,7 @@ def price(cells: Cells) -> int:
             raise refusal(cells.name, cause, row=row, column=cells.layout.column(field))
         value = engine.one(f"SELECT {field} FROM raw WHERE place = {row}")
         raise cells.fault(row, field, value, cause)
-    return count
+    return int(engine.one("SELECT coalesce(sum(count), 0) FROM priced"))
 
 
 def join(table: str, fields: Sequence[str]) -> str:
@@ -87,6 +89,18 @@ def _faults(layout: Layout) -> list[tuple[str, str, str]]:
             )
             faults.append((large, field, f"is too large. The limit is {limits.MOST_DOLLARS:,}."))
     return faults
+
+
+def _summed(layout: Layout) -> str:
+    """Rows that nothing later tells apart are summed at once, which leaves few of them."""
+    return f"""
+    SELECT payer, month, provider, account, name, row_type, category, rule, gpu, disk, committed,
+        instance_type, market, region, resource, first_day, days, coarseness, fault,
+        invoiced, discounted, unknown, {"".join(f"{field}, " for field in layout.tag_fields)}
+        min(place) AS place, count(*) AS count, {SUMS}, min(began) AS began, max(ended) AS ended,
+        bool_or(net_billed <> billed OR net_amortized <> amortized) AS netted,
+        sum(content) AS content, min(content) AS sample
+    FROM ({_priced(layout)}) GROUP BY ALL"""
 
 
 def _priced(layout: Layout) -> str:

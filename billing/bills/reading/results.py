@@ -7,8 +7,9 @@ from decimal import Decimal
 
 from billing.bills.reading.engine import Engine
 from billing.bills.reading.kinds import KNOWN_TYPES
+from billing.bills.reading.pricing import AMOUNTS, SUMS
 from billing.bills.reading.shapes import Account, Amounts, Category, Charge, Line, Period
-from billing.bills.reading.summing import AMOUNTS, LINE, SUMS, Sums
+from billing.bills.reading.summing import LINE, Sums
 from billing.tables.text import shown
 
 _CATEGORIES = {category.value: category for category in Category}

@@ -7,11 +7,10 @@ from django.core.exceptions import ValidationError
 from billing.bills.reading import limits, pricing
 from billing.bills.reading.cells import Cells
 from billing.bills.reading.engine import Engine
+from billing.bills.reading.pricing import AMOUNTS, SUMS
 from billing.bills.reading.shapes import Format
 from billing.bills.reading.tags import TagReader
 
-AMOUNTS = ("hours", "billed", "amortized", "net_billed", "net_amortized")
-SUMS = ", ".join(f"sum({amount}) AS {amount}" for amount in AMOUNTS)
 LINE = (
     "payer, month, first_day, account, resource, region, disk, instance_type, market, category, "
     "committed, days, team, purpose, owner"
@@ -38,8 +37,8 @@ class Sums:
         self._append(
             "charges",
             f"""SELECT {source} AS source, payer, month, provider, row_type, category, gpu, rule,
-                count(*) AS count, {SUMS}, bool_and(invoiced) AS invoiced,
-                bool_or(net_billed <> billed OR net_amortized <> amortized) AS netted,
+                sum(count) AS count, {SUMS}, bool_and(invoiced) AS invoiced,
+                bool_or(netted) AS netted,
                 bool_or(discounted) AS discounted, bool_or(unknown) AS unknown
             FROM priced GROUP BY ALL""",
         )
@@ -52,8 +51,8 @@ class Sums:
         )
         self._append(
             "contents",
-            f"""SELECT {source} AS source, count(*) AS count, sum(content) AS content,
-                min(content, {_SAMPLE}) AS sample FROM priced""",
+            f"""SELECT {source} AS source, sum(count) AS count, sum(content) AS content,
+                min(sample, {_SAMPLE}) AS sample FROM priced""",
         )
         self._check_floods()
         if cells.layout.format != Format.OWN_EXPORT:
@@ -105,7 +104,7 @@ class Sums:
         rows = "(FROM priced WHERE gpu OR disk) AS raw"
         labels = pricing.join("labels", cells.read_tags(self._tags, rows))
         self._lines += self._append(
-            "lines", f"SELECT {source} AS source, {LINE}, {SUMS} FROM {rows} {labels} GROUP BY ALL"
+            "lines", f"SELECT {source} AS source, {LINE}, {', '.join(AMOUNTS)} FROM {rows} {labels}"
         )
         # Batches share lines, so only an exact count can refuse, and that is made rarely.
         if self._lines > self._count_lines_at:
