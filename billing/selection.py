@@ -120,10 +120,9 @@ class Selection(_FromTo):
         month = None if text == ALL_TIME else month_or_this(text)
         if day := self.chosen.get("day"):
             return around(day, "day")
-        first, last = self.chosen.get("from"), self.chosen.get("to")
-        if first or last:
-            last = last or max(first, self.today)
-            first = first or min(last, self._first_day)
+        if self.chosen.keys() & {"from", "to"}:
+            last = self.chosen.get("to") or max(self.chosen["from"], self.today)
+            first = self.chosen.get("from") or min(last, self._first_day)
             if last < first:
                 raise ValidationError({"to": "The period ends before it begins."})
             return Period(first, last + timedelta(1))

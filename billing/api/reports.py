@@ -71,6 +71,7 @@ class ExplorationSerializer(serializers.Serializer[Any]):
     period = PeriodSerializer()
     compared = PeriodSerializer(allow_null=True, help_text="The whole days of it that are over.")
     previous = PeriodSerializer(allow_null=True, help_text="Those days of the period before.")
+    previous_partly_watched = serializers.BooleanField(help_text="Spend may be missing from it.")
     by, interval = serializers.CharField(), serializers.CharField()
     total = FiguresSerializer()
     groups = SpendGroupSerializer(many=True, help_text="Largest first.")
@@ -92,6 +93,7 @@ class Explore(_Report):
             "period": found.period,
             "compared": found.compared,
             "previous": found.previous,
+            "previous_partly_watched": found.previous_partly_watched,
             "by": found.dimension.name,
             "interval": found.interval,
             "total": _figures(found.whole, found),
@@ -142,7 +144,7 @@ class StatementLineSerializer(serializers.Serializer[StatementLine]):
     usage_month = serializers.DateField(format="%Y-%m")
     adjustment = serializers.BooleanField(help_text="For a month that was closed earlier.")
     purpose, owner, run = serializers.CharField(), serializers.CharField(), serializers.CharField()
-    instance = serializers.IntegerField(source="instance_id", allow_null=True)
+    instance: Any = serializers.IntegerField(source="instance_id", allow_null=True)
     machine = serializers.CharField()
     amount = _Cents()
     billed, estimated = _Cents(allow_null=True), _Cents(allow_null=True)

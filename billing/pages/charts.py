@@ -34,17 +34,18 @@ class _Bars(Chart):
 
 def over_time(found: Exploration, link: Callable[[Period], str]) -> Chart:
     groups = [figures for figures in found.groups if figures.over_time]
-    named = [(f.group.name, f.over_time, f.group == found.dimension.none) for f in groups]
+    none = found.dimension.none
+    named = [(f.group.name, f.over_time, "faint" if f.group == none else "") for f in groups]
     if len(named) > _MOST_GROUPS + 1:
         rest: dict[Period, Total] = defaultdict(Total)
         for figures in groups[_MOST_GROUPS:]:
             for bar, total in figures.over_time.items():
                 rest[bar] += total
-        named[_MOST_GROUPS:] = [("Others", rest, True)]
+        named[_MOST_GROUPS:] = [("Others", rest, "")]
     links = {bar: link(bar) for bar in found.whole.over_time}
     hatch = any(total.billed for total in found.whole.over_time.values())
     series: list[Series] = []
-    for name, totals, faint in named:
+    for name, totals, colour in named:
         points = [
             (bar, around(bar.first, found.interval), total, micros, estimated)
             for bar, total in in_order(totals)
@@ -57,7 +58,7 @@ def over_time(found: Exploration, link: Callable[[Period], str]) -> Chart:
                 [_middle(place) for _, place, *_ in points],
                 [float(to_dollars(micros)) for *_, micros, _ in points],
                 "bar",
-                colour="faint" if faint else "",
+                colour=colour,
                 links=[links[bar] for bar, *_ in points],
                 hatched=[hatch and estimated for *_, estimated in points],
                 days=[place.days for _, place, *_ in points],

@@ -79,7 +79,9 @@ def spend_page(request: Request) -> HttpResponse:
         "page": page,
         "groups": [_linked(figures, found, question) for figures in page],
         "movers": [_linked(figures, found, question) for figures in found.movers],
-        "breakdowns": [(GROUPINGS[key], each) for key, each in shares.items()],
+        "breakdowns": [
+            (GROUPINGS[key], each) for key, each in shares.items() if key != found.dimension.name
+        ],
         "dimensions": DIMENSIONS.values(),
         "intervals": INTERVALS,
         "chart": charts.over_time(found, rows_of),

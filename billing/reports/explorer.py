@@ -1,16 +1,18 @@
 """The cost explorer: a period's spend in groups, over time, and beside the period before."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
 
 from django.http import HttpResponse
 
+from billing import coverage
 from billing.reports import sheets
 from billing.reports.dimensions import DIMENSIONS, Dimension, Group
 from billing.reports.period import INTERVALS, Period, around, like_with_like
-from billing.reports.sheets import Sheet, hours
+from billing.reports.sheets import Cell, Sheet, hours
 from billing.selection import Selection, one_of
 from billing.spend import Total
 from core.money import to_dollars
@@ -55,6 +57,7 @@ class Exploration:
     dimension: Dimension
     compared: Period | None
     previous: Period | None
+    previous_partly_watched: bool
     whole: Figures
     groups: list[Figures]
     """Largest first. One that spent only in the period before is here too."""
@@ -69,9 +72,11 @@ def explore(question: Question) -> Exploration:
     period, dimension = question.span, DIMENSIONS[question.chosen.get("by", "team")]
     interval = question.chosen.get("interval", period.suitable_interval)
     pair = None if question.all_time else like_with_like(period, question.today)
-    compared, previous = pair or (None, None)
     spent = question.spend(dimension.column).lines
-    before = question.spend(dimension.column, during=previous, monthly=True).lines if pair else []
+    before = question.spend(dimension.column, during=pair[1], monthly=True).lines if pair else []
+    unseen = bool(pair and coverage.gaps(pair[1].first))
+    # Nothing on record from before we were watching is unknown, not zero.
+    compared, previous = pair if pair and (before or not unseen) else (None, None)
     group_of, whole, groups = dimension.grouper(), Figures(Group("", "Total")), {}
 
     def figures_for(labels: dict[str, Any]) -> tuple[Figures, Figures]:
@@ -91,7 +96,7 @@ def explore(question: Question) -> Exploration:
         for figures in figures_for(labels):
             figures.previous += total.micros
     ranked = sorted(groups.values(), key=lambda f: (-f.total.micros, -f.previous, f.group))
-    return Exploration(period, interval, dimension, compared, previous, whole, ranked)
+    return Exploration(period, interval, dimension, compared, previous, unseen, whole, ranked)
 
 
 def in_order(over_time: dict[Period, Total]) -> list[tuple[Period, Total]]:
@@ -117,15 +122,17 @@ def download(kind: str, found: Exploration, question: Question) -> HttpResponse:
         [f.group.name, *split(f.total), hours(f.total.unpriced_seconds), *comparison(f)]
         for f in found.groups
     )
-    over_time = (
+    over_time: Iterator[list[Cell]] = (
         [bar.first, bar.last, figures.group.name, *split(total)]
         for figures in found.groups
         for bar, total in in_order(figures.over_time)
     )
     about = [("Period (UTC)", str(found.period)), *question.filters.items()]
+    if found.previous and found.previous_partly_watched:
+        about.append(("Warning", f"Only part of {found.previous} was watched."))
     tables = [
         Sheet("Groups", headings, groups),
         Sheet("Over time", ["From", "To", label, *amounts], over_time),
-        Sheet("About", ["Chosen by", "Value"], about),
+        Sheet("About", ["Fact", "Value"], about),
     ]
     return sheets.download(kind, f"spend {found.period.slug} by {label}", tables)

@@ -13,7 +13,7 @@ def test_each_share_on_the_spend_page_links_to_ledger_rows_that_sum_to_it(world,
 
     shares = re.findall(
         r'href="(/spend/ledger/[^"]+)">\s*<span class="name">.*\s*<span class="number">([^<]+)',
-        pages.get("/spend/").text,
+        pages.get("/spend/?by=market").text,
     )
 
     assert len(shares) == 2 + 2 + 4

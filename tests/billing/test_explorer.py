@@ -144,6 +144,9 @@ def test_the_comparison_leaves_out_today_and_keeps_a_group_that_has_gone(world, 
         ("2026-11-01", "2026-11-01"),
         ("2026-11-09", "2026-11-15"),
     ]
+    assert found["previous_partly_watched"]
+    unknown = world.get("spend/explore/?month=2026-10")  # September was never watched
+    assert (unknown["previous"], unknown["total"]["change"], unknown["movers"]) == (None, None, [])
     assert Decimal(world.get("spend/explore/?month=all")["total"]["cost"]) == 1272
     ranged = world.get("spend/explore/?from=2026-10-10&to=2026-11-01")["total"]
     assert (Decimal(ranged["cost"]), Decimal(ranged["previous_cost"])) == (1000, 140)

@@ -2,6 +2,8 @@ import json
 import re
 from decimal import Decimal
 
+from django.core.management import call_command
+
 from billing.bills.reading import delivery
 from billing.bills.reading.shapes import Format, Part
 from tests.support.reports import AWKWARD, csv_rows, enter, post_bill
@@ -52,6 +54,9 @@ def test_the_export_is_valid_focus_and_our_reader_gives_back_its_total(world, aw
         charges = [charge for period in found.periods for charge in period.charges]
         assert sum(charge.amounts.billed for charge in charges) == total
         assert list(found.lines) == []
+
+    call_command("import_bill", str(path))
+    assert world.dollars("2026-10") + world.dollars() == total
 
     rows = csv_rows(pages.get("/spend/focus/?month=all"))
     for row in rows:
