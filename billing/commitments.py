@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from django.db.models import Count, Exists, OuterRef, Q, Subquery
+from django.db.models import Count, Exists, F, OuterRef, Q, Subquery
 
 from billing.forecast import Flow
 from billing.models import Hold, Kind, LedgerRow
@@ -18,6 +18,7 @@ from fleet.models import (
     Launch,
     LaunchAttempt,
     LaunchState,
+    Market,
     RunningInterval,
 )
 
@@ -55,6 +56,7 @@ class _Metered(NamedTuple):
     purpose: str
     run: str
     kind: str
+    market: str
     hourly: int
     instance_id: int
     host_team_id: int | None
@@ -98,12 +100,8 @@ def _launching(now: int) -> Iterator[Flow]:
     """The machines that launches have yet to get. A run's are counted with the run."""
     launches = Launch.objects.filter(state=LaunchState.LAUNCHING, run="", cancelled_at=None)
     got = Count("attempts", filter=Q(attempts__outcome=LaunchAttempt.Outcome.LAUNCHED))
-    for lacking, hourly, ends_at, team_id, purpose in (
-        (row[0] - row[1], *row[2:])
-        for row in launches.annotate(got=got).values_list(
-            "count", "got", "hourly_micros", "ends_at", "team", "purpose"
-        )
-    ):
+    columns = (F("count") - got, "hourly_micros", "ends_at", "team", "purpose")
+    for _, lacking, hourly, ends_at, team_id, purpose in launches.values_list("pk", *columns):
         yield Flow(max(0, lacking) * (hourly or 0), now, _until(ends_at, now), team_id, purpose)
 
 
@@ -130,7 +128,7 @@ def _starting(now: int) -> dict[int, Flow]:
 def _metered() -> list[_Metered]:
     running = RunningInterval.objects.filter(instance=OuterRef("instance"), ended_at=None)
     rows = LedgerRow.objects.filter(accrues_from__isnull=False).values_list(
-        *("team", "purpose", "run", "kind", "hourly_micros", "instance"),
+        *("team", "purpose", "run", "kind", "market", "hourly_micros", "instance"),
         *("instance__team", "instance__purpose", "instance__asked_to"),
         *("instance__attempt__launch__run", "instance__attempt__launch__ends_at"),
         Subquery(running.order_by().values("started_at")),
@@ -142,7 +140,8 @@ def _flows_of(row: _Metered, work: Mapping[str, Work], now: int) -> list[Flow]:
     run = work.get(row.run)
     if row.asked_to == "terminate" or (row.launched_for and not run):
         return []
-    since = to_seconds(row.started_at) if row.started_at else 0
+    # A host of our own is there to stay, however new it is.
+    since = to_seconds(row.started_at) if row.started_at and row.market != Market.ON_PREM else 0
     flow = Flow(row.hourly, since, _until(row.ends_at, now), row.team_id, row.purpose)
     if not run:
         return [flow]

@@ -152,9 +152,9 @@ def _why(ask: Ask, rooms: Sequence[Room]) -> str:
         )
     others = ", ".join(other.name for other in rooms[1:] if other.holds)
     return (
-        f"{_cost(ask, room.expected_cost)}, which is {format_usd(-room.left)} too much for the "
-        f"budget {room.name}: of its {format_usd(room.amount)}, {format_usd(room.spent)} is spent "
-        f"and {format_usd(room.committed)} committed. "
+        f"{_cost(ask, room.expected_cost)}, which would take the budget {room.name} "
+        f"{format_usd(-room.left)} over: of its {format_usd(room.amount)}, "
+        f"{format_usd(room.spent)} is spent and {format_usd(room.committed)} committed. "
         + (f"There is no room in {others} either. " if others else "")
         + "It waits until there is room, or finance approves an exception."
     )

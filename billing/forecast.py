@@ -40,7 +40,7 @@ class Tuning:
     """At their busiest hour, they cost this many times a day's average."""
     kept_percent: int = 95
     """How much a day counts, beside the day after it."""
-    drift_percent: int = 4
+    drift_percent: int = 5
     """The least by which the whole rate is taken to wander in a day."""
     width_percent: int = 140
     """Half the range, in standard deviations."""

@@ -14,7 +14,7 @@ from billing.models import Budget, Hold, HoldStatus
 from core import access, attention, audit, live, mail, notifications, webhooks
 from core.access import Can, Role
 from core.models import User
-from core.money import format_usd
+from core.money import format_usd, to_micros
 from fleet import admission
 from fleet.admission import RequestKind, Verdict
 
@@ -99,8 +99,8 @@ def _who_decides(budgets: Sequence[Budget]) -> list[str]:
 def awaiting_a_decision() -> Iterator[attention.Item]:
     """One item for each budget."""
     waiting = Hold.objects.undecided().order_by().values_list("budget", "budget__name")
-    for budget_id, name, count, priced, cost, first in waiting.annotate(
-        Count("pk"), Count("expected_cost"), Sum("expected_cost"), Min("pk")
+    for budget_id, name, count, priced, cost, hourly, first in waiting.annotate(
+        Count("pk"), Count("expected_cost"), Sum("expected_cost"), Sum("hourly_cost"), Min("pk")
     ):
         expected = f"Expected to cost {format_usd(cost)} this month. " if priced == count else ""
         yield attention.Item(
@@ -108,5 +108,6 @@ def awaiting_a_decision() -> Iterator[attention.Item]:
             f"{name} is holding back {'a request' if count == 1 else f'{count} requests'}",
             f"{expected}Finance can approve an exception, or decline.",
             reverse("hold", args=[first]) if count == 1 else reverse("holds"),
+            hourly_micros=to_micros(hourly) if hourly else 0,
             notify_after=None,
         )

@@ -21,6 +21,8 @@ from training.models import Run, RunMarket, RunState
 from training.recommending import asking
 from training.scheduling import choosing, machines, placing, watching
 
+_STARTS_NOW = "It would start now, "
+
 
 @dataclass(frozen=True)
 class Preview:
@@ -127,8 +129,8 @@ def preview(run: Run, secret_values: Mapping[str, str], *, actor: User) -> Previ
     if not found.price or not (verdict := budgeting.preview(run, found.price)):
         return found
     outlook = found.outlook
-    if verdict.held:
-        outlook = f"Once its budget allows: {outlook.replace('start now,', 'start', 1)}"
+    if verdict.held and outlook.startswith(_STARTS_NOW):
+        outlook = f"Once its budget allows, it would start {outlook.removeprefix(_STARTS_NOW)}"
     return replace(found, outlook=outlook, budget_check=verdict)
 
 
@@ -144,7 +146,7 @@ def _where_it_would_go(run: Run, actor: User) -> Preview:
 
     if choice.seats:
         where = ", ".join(seat.machine.name for seat in choice.seats)
-        return on_hosts(f"It would start now, on {where}.")
+        return on_hosts(f"{_STARTS_NOW}on {where}.")
     if run.market == RunMarket.EXISTING or not choice.may_launch:
         return on_hosts(f"It would wait. {choice.why_not}")
     try:

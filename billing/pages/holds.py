@@ -29,7 +29,7 @@ def hold(request: Request, pk: int) -> HttpResponse:
 class DecisionForm(Form, forms.Form):
     reason = forms.CharField(
         max_length=holds.LONGEST_REASON,
-        help_text="It goes in the audit log, and to whoever made the request.",
+        help_text="It is audited, and shown with the request.",
         widget=forms.TextInput({"autofocus": True}),
     )
 

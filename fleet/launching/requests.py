@@ -113,7 +113,7 @@ def submit(launch: Launch, *, actor: User) -> Launch:
     launch.requested_by = actor.username
     repeated = Launch.objects.filter(requested_by=actor.username, request_id=launch.request_id)
     if earlier := repeated.first():
-        asked = ("name", "count", "market", "profile_id")
+        asked = ("name", "count", "market", "profile_id", "max_hours")
         if any(getattr(earlier, name) != getattr(launch, name) for name in asked) or set(
             earlier.instance_types
         ) != set(launch.instance_types):

@@ -1,6 +1,8 @@
 """The clock stands 494 hours before the end of November."""
 
 import itertools
+import threading
+from contextlib import suppress
 from decimal import Decimal as D
 
 import pytest
@@ -8,6 +10,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
 
+from billing import commitments
 from billing.models import Hold
 from core import mail
 from core.models import AuditEntry, Team, User
@@ -17,6 +20,7 @@ from fleet.models import Instance, Launch, LaunchProfile
 from gpuledger_agent.client import views
 from tests.support.runs import Runs
 from tests.support.threads import all_at_once
+from training.models import Run
 from training.scheduling import scheduler
 
 G5 = {"instance_types": ["g5.xlarge"], "market": "on_demand"}
@@ -66,7 +70,7 @@ def test_a_launch_that_does_not_fit_waits_and_goes_ahead_when_the_month_turns(ru
     assert figures == [500, 271, 271, -243]  # 264 hours, at the catalogue's price so far
     assert (state(world, first), state(world, second), len(aws.alive())) == ("launched", "held", 1)
     assert committed(world, budget) == 264
-    assert "too much for the budget Company" in pages.get(f"/launch/launches/{second['id']}/").text
+    assert "would take the budget Company $2" in pages.get(f"/launch/launches/{second['id']}/").text
     world.post(f"instances/{Instance.objects.get().pk}/stop")
     world.post("usage", gpu_type="A100", hours=1, cost_per_hour=100, purpose="rented")
     world.work(40, step=20)
@@ -101,7 +105,7 @@ def test_a_time_limit_makes_a_launch_fit_and_is_kept(runs, aws):
     assert not Launch.objects.exclude(due_at=None).exists()
 
 
-def test_every_budget_that_covers_a_request_applies_and_no_other(runs):
+def test_every_budget_that_covers_a_request_applies_and_no_other(runs, pages):
     world = runs.world
     world.post("teams", name="speech")
     enforce(world, 1000)
@@ -117,12 +121,19 @@ def test_every_budget_that_covers_a_request_applies_and_no_other(runs):
     assert check()[1] == [("Company", False)]
     found, rooms = check(purpose="TUNING")
     assert rooms == [("Both", True), ("Tuning", True), ("Company", False)]
-    assert "It would be held" in "".join(views.outlook(found))
+    assert "It would be held" in views.dry_run(found | {"code": None})
     found, rooms = check(purpose="tuning", max_cost=7)
     assert not found["budget_check"]["held"]
     assert "cost $7.00 this month, which leaves $3.00 of the budget Both" in "".join(
-        views.outlook(found)
+        views.budget(found)
     )
+    form = {"name": "job", "team": Team.objects.get(name="vision").pk, "purpose": "tuning"}
+    form |= {"profile": LaunchProfile.objects.get().pk, "instance_types": "g5.xlarge"}
+    for route, model in (("new_launch", Launch), ("preview_run", Run)):
+        usual = {f.name: f.get_default() for f in model._meta.fields if f.editable}
+        page = pages.post(reverse(route), {k: v for k, v in usual.items() if v or v == 0} | form)
+        assert "It would be held" in page.text
+        assert "left afterwards" in page.text
     world.go_to(2026, 11, 30, 22)
     assert not check(purpose="tuning")[0]["budget_check"]["held"]
 
@@ -140,7 +151,9 @@ def test_finance_hears_of_a_held_run_and_an_exception_covers_it_and_its_replacem
     shown = runs.get(run)
     assert (shown["state"], aws.instances, committed(world, budget)) == ("queued", {}, 0)
     assert shown["held_since"]
-    assert "cost $24.53 this month, which is $14.53 too much" in shown["reason"]
+    assert (
+        "cost $24.53 this month, which would take the budget Company $14.53 over" in shown["reason"]
+    )
     [message] = smtp.messages
     assert (message["To"], message["Subject"]) == (
         "finance@example.com",
@@ -302,7 +315,9 @@ def test_with_no_enforced_budget_a_launch_asks_one_question_and_takes_no_lock(ru
 
 @pytest.mark.both_databases
 @pytest.mark.django_db(transaction=True)
-def test_launches_starts_and_runs_that_ask_at_once_cannot_slip_past_together(runs, aws, user_with):
+def test_launches_starts_and_runs_that_ask_at_once_cannot_slip_past_together(
+    runs, aws, user_with, monkeypatch
+):
     world, admin = runs.world, user_with("admin")
     for _ in range(4):
         aws.stop(aws.launch())
@@ -319,8 +334,23 @@ def test_launches_starts_and_runs_that_ask_at_once_cannot_slip_past_together(run
         return lambda: control.request(instance, "start", actor=admin)
 
     askers = [launch] * 2 + [scheduler.run_once] * 2 + [*map(start, Instance.objects.all())]
-    turns = itertools.count()
+    turns, overtaken, read = itertools.count(), threading.Barrier(2), commitments.read
+
+    def read_and_invite_a_race(now):
+        """The first to find room lingers, so that another who is let in would find it too."""
+        found = read(now)
+        with suppress(threading.BrokenBarrierError):
+            overtaken.wait(timeout=1)
+        overtaken.abort()
+        return found
+
+    monkeypatch.setattr(commitments, "read", read_and_invite_a_race)
     all_at_once(lambda: askers[next(turns)]())
 
     assert Hold.objects.count() == 7
     assert 494 <= committed(world, budget) < 600
+    world.work()
+    world.api.patch(f"/api/v1/budgets/{budget}/", {"amount": 5000})
+    world.work()
+    scheduler.run_once()
+    assert not Hold.objects.open().exists(), "a new amount is heard of at once"

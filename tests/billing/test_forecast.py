@@ -8,6 +8,7 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
+from django.utils.html import strip_tags
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -174,7 +175,7 @@ def test_a_new_months_forecast_goes_by_the_ledger_of_the_last(world, aws, page_a
     page = pages.get(f"/budgets/{budget['id']}/")
     *_, line, band = json.loads(page.context["chart"].json)["series"]
     assert (line["y"][-1], band["low"][-1]) == (expected, float(budget["forecast_low"]))
-    assert "Budget runs out 3 Dec" in page.text
+    assert "Budget runs out 3 Dec" in strip_tags(page.text)
     assert f"${expected:,}" in pages.get("/budgets/").text
     world.go_to(2027, 1, 2)
     past = world.get(f"budgets/{budget['id']}/?month=2026-12")
@@ -203,7 +204,8 @@ def test_the_forecast_alert_fires_once_a_month_and_amount_and_only_if_asked_for(
     for body in (message.get_body([kind]).get_content() for kind in ("plain", "html")):
         assert "$4,940.00" in body
         assert "14 Nov 2026, 14:00 UTC" in body
-    assert (alert["kind"], alert["threshold"], D(alert["forecast"])) == ("forecast", 100, 4940)
+    assert (alert["kind"], alert["threshold"]) == ("forecast", 100)
+    assert round(D(alert["forecast"]), 2) == 4940
     assert "to run out on 14 November" in WebhookMessage.objects.get().text
     for amount in (5000, 2000, 1000):
         world.api.patch(f"/api/v1/budgets/{budget['id']}/", {"amount": amount})

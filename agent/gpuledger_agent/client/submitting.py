@@ -30,6 +30,7 @@ def dry_run(api: Api, args: Namespace) -> Json:
 def submit(api: Api, args: Namespace) -> Json:
     fields, folder = _new_run(api, args)
     preview = api.post("runs/preview/", fields)  # so that a mistake shows before a long upload
+    say(*views.budget(preview))
     run = _create(api, "runs/", fields, folder)
     say(*views.outlook(preview))
     return run

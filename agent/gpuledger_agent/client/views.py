@@ -100,9 +100,12 @@ def standing(run: Json) -> str:
 def outlook(preview: Json) -> Iterator[str]:
     price = preview["hourly_cost"]
     yield preview["outlook"] + (f" That costs {_dollars(price)} an hour." if price else "")
+    yield from (f"Warning: {warning}" for warning in preview["warnings"])
+
+
+def budget(preview: Json) -> Iterator[str]:
     if check := preview.get("budget_check"):  # an older server has none
         yield check["message"]
-    yield from (f"Warning: {warning}" for warning in preview["warnings"])
 
 
 def code_of(folder: Folder, packed: int) -> Json:
@@ -133,7 +136,7 @@ def dry_run(preview: Json) -> str:
         parts.append(f"It would upload {plain(amount(code))}:\n{files}")
         if others := table([("", it["reason"], it["name"]) for it in code["left_out"]]):
             parts.append(f"It would leave out:\n{others}")
-    return "\n\n".join([*parts, "\n".join(map(plain, outlook(preview)))])
+    return "\n\n".join([*parts, "\n".join(map(plain, [*budget(preview), *outlook(preview)]))])
 
 
 def _state(run: Json) -> str:
