@@ -21,6 +21,8 @@ class Spellings(Generic[T]):
     """The style that a text is taken to have, unless the file shows another."""
     doubt: Callable[[Mapping[str, T]], str]
     styles: Mapping[str, str]
+    mangled: Callable[[str], bool] = lambda text: False
+    """Whether, in a file that mixes styles, a spreadsheet may have made it of another value."""
 
 
 class Convention(Generic[T]):
@@ -50,6 +52,11 @@ class Convention(Generic[T]):
             if self.chosen not in readings:
                 raise BadCell(f"is not written with {self.spellings.styles[self.chosen]}.")
             return readings[self.chosen]
+        if len(self.proven) > 1 and self.spellings.mangled(text):
+            styles = " and with ".join(self.spellings.styles.values())
+            raise BadCell(
+                f"may have been changed by a spreadsheet: the file has values with {styles}."
+            )
         values = set(readings.values())
         if len(values) == 1:
             return values.pop()

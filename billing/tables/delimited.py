@@ -93,8 +93,8 @@ def is_blank(cells: Sequence[str]) -> bool:
 
 
 def too_wide(cells: Sequence[str], header: Header) -> str:
-    """The cause, where a row has spilled past the last column."""
-    if is_blank(cells[len(header.names) :]):
+    """The cause, where a row has spilled past the last column, if only by an empty cell."""
+    if len(cells) <= len(header.names):
         return ""
     return (
         f"It has {len(cells)} cells, but the header has {len(header.names)}. "

@@ -60,10 +60,15 @@ def _doubt(found: Mapping[str, Decimal]) -> str:
     )
 
 
+def _mangled(text: str) -> bool:
+    """A German spreadsheet opens 1.624000 as 1.624.000, and leaves 0.5 alone."""
+    return bool(re.fullmatch(r"\D*\d{1,3}(\.\d{3}){2,}\D*", text))
+
+
 def convention(*, point_is_usual: bool, chosen: str = "") -> Convention[Decimal]:
     """Between commas 1.234 and $1,234 mean what they seem to. Between semicolons they may not."""
 
     def usual(text: str) -> str | None:
         return POINT if point_is_usual and ("." in text or "$" in text) else None
 
-    return Convention(Spellings(readings, usual, _doubt, MARKS), chosen)
+    return Convention(Spellings(readings, usual, _doubt, MARKS, _mangled), chosen)

@@ -17,6 +17,8 @@ from billing.tables.text import BadTable, Typed, Uncalculated, shown
 Rows = Iterator[tuple[int, list[str]]]
 MOST_COLUMNS = 2_000
 MOST_SHEETS = 100
+PLAIN_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+"""zipfile unpacks the others without a bound on memory."""
 _LAST_ROW = 1_048_576
 _FOREIGN = re.compile(r"[€£¥₹₩₽₪]|\b(?:EUR|GBP|JPY|CHF|CAD|AUD|CNY|INR)\b")
 
@@ -44,8 +46,12 @@ def open_table(
     with ExitStack() as stack:
         with _damage_named():
             with zipfile.ZipFile(file) as archive:
+                if not is_workbook(archive):
+                    raise BadTable("It is a ZIP archive. Unpack it, and give its files.")
                 # zipfile never gives more than a member's declared size.
                 unpacked = sum(member.file_size for member in archive.infolist())
+                if any(member.compress_type not in PLAIN_METHODS for member in archive.infolist()):
+                    raise zipfile.BadZipFile
             if unpacked > most_unpacked:
                 raise BadTable(
                     f"The workbook unpacks to more than {most_unpacked // 2**20:,} MB. "

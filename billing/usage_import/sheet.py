@@ -1,7 +1,6 @@
 """A file's rows as text, under our names for its columns."""
 
 import io
-import zipfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import IO
@@ -80,8 +79,6 @@ def _read(content: bytes, name: str) -> Sheet:
         raise BadTable(cause)
     if content.startswith(b"PK\x03\x04"):
         file = io.BytesIO(content)
-        if zipfile.is_zipfile(file) and b"xl/workbook.xml" not in content:
-            raise BadTable("It is a ZIP archive. Give the CSV or xlsx file itself.")
         with workbook.open_table(file, _is_header, most_unpacked=_MOST_UNPACKED) as table:
             if not table:
                 raise BadTable(_NO_HEADER)

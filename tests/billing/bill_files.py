@@ -84,6 +84,8 @@ def focus(description, **given):
         "BilledCost": "3",
         "EffectiveCost": "2",
         "Tags": "NULL",
+        "ResourceId": "NULL",
+        "InvoiceId": "NULL",
     } | given
 
 

@@ -155,11 +155,11 @@ def test_an_empty_net_cell_falls_back_on_the_gross_one(reader):
 
 
 def test_what_a_bill_leaves_unknown_is_warned_of(reader):
-    rows = [cur(discount="-0.3"), cur(type="Mystery"), cur(type="RIFee")]
+    rows = [cur(discount="-0.3"), cur(type="Mystery"), cur(type="RIFee"), cur(hours="")]
 
     warnings = " ".join(reader(rows).warnings)
 
-    for cause in ("no net costs", 'unknown type "Mystery"', "RIFee rows do not say"):
+    for cause in ("no net costs", '"Mystery", which is not', "how much was unused", "no quantity"):
         assert cause in warnings
 
 
@@ -229,6 +229,8 @@ def test_focus_finds_the_gpus_of_three_clouds(reader):
     delivery = reader(rows)
 
     assert delivery.format == Format.FOCUS
+    assert {line.resource for line in delivery.lines} == {""}
+    assert not any(period.final for period in delivery.periods)
     assert [(p.payer, p.provider) for p in delivery.periods] == [
         ("01A2-B3", "Google Cloud"),
         (PAYER, "AWS"),

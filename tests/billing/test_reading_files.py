@@ -170,16 +170,20 @@ REFUSED = {
     + TEXT
     + "\n"
     + respelled({"1234.50": "#REF!"}, ROWS[:1]).partition("\n")[2],
-    "row 3: It has 12 cells, but the header has 11": as_csv(second_row(cost="1;234.5")).replace(
-        ";", ","
-    ),
-    "row 3: It has 9 cells, but the header has 11. The file may be cut": as_csv(second_row())[:-10],
+    "row 3: It has 13 cells, but the header has 12": as_csv(
+        second_row(cost="1;234.5", team="")
+    ).replace(";", ","),
+    "row 3: It has only 9 of the header's 11 cells. The file may be cut": as_csv(second_row())[
+        :-10
+    ],
     "row 4: A quote is never closed": TEXT[:-3],
     "bill.csv: It is damaged or cut short": gz(TEXT)[:-6],
     "The ZIP archive is damaged or cut short": zipped({"a.csv": TEXT})[:-30],
     "It lacks the column line_item_unblended_cost.": [athena(cur(cost=None))],
     "It has the column lineItem/UnblendedCost twice": [cur(line_item_unblended_cost="2")],
     "It is not a bill": "name,age\nAda,36\n",
+    '"1.624.000" may have been changed by a spreadsheet': second_row(cost="1.624.000"),
+    "a.zip in bill.csv: It is a ZIP archive": zipped({"a.zip": zipped({"a.csv": TEXT})}),
     "It is empty": b"",
     "It has no rows of costs": TEXT.partition("\n")[0],
     "b.csv: It is a FOCUS export, but a.csv is a legacy CUR": {"a.csv": ROWS, "b.csv": [focus("")]},

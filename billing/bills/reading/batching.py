@@ -46,7 +46,7 @@ def insert_rows(
     held: list[list[object]] = []
     weight = 0
     for row, cells in rows:
-        kept = ["" if cells[at] == "NULL" else str(cells[at]) for at in layout.places.values()]
+        kept = [str(cells[at]) for at in layout.places.values()]
         held.append([row, *kept])
         weight += sum(map(len, kept)) + 100
         if weight > 2**20:

@@ -100,7 +100,9 @@ class Cells:
         objects, columns = self.layout.having("tags", "more_tags"), self.layout.tag_columns
 
         def labels(row: int, cells: Mapping[str, str]) -> Sequence[object]:
-            found: list[tuple[str, object]] = [(name, cells[f]) for f, name in columns.items()]
+            found: list[tuple[str, object]] = [
+                (name, _text(cells[f])) for f, name in columns.items()
+            ]
             for field in objects:
                 try:
                     found += tags.parse(cells[field])

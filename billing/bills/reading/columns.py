@@ -75,7 +75,6 @@ _REQUIRED = ("row_type", "billed", "began", "ended")
 _IF_ABSENT = {
     "period": "each row is put in the month of its usage",
     "currency": "its amounts are taken to be US dollars",
-    "quantity": "its running hours are unknown, and read as 0",
 }
 _ONLY_LEGACY = re.compile(r"productproductname|productregion|resourcetags.+")
 NUMBERS = (

@@ -85,19 +85,20 @@ class CsvTable:
     def _load_plain(self, block: _Block, layout: Layout) -> bool:
         cells = ", ".join(f"coalesce(c{place}, '')" for place in layout.places.values())
         columns = ", ".join(f"c{place}: 'VARCHAR'" for place in range(len(self.header.names)))
+        # DuckDB drops surplus cells that are null, so no real text may stand for null.
         try:
             added = self._engine.one(
                 f"""INSERT INTO raw SELECT {self._row} + row_number() OVER (), {cells}
                 FROM read_csv(?, columns = {{{columns}}}, delim = ?, quote = '"', escape = '"',
                     header = false, auto_detect = false, strict_mode = true, parallel = false,
-                    compression = 'none', hive_partitioning = false, nullstr = 'NULL',
+                    compression = 'none', hive_partitioning = false, nullstr = chr(1),
                     max_line_size = {limits.MOST_ROW_BYTES}, buffer_size = {4 * 2**20})""",
                 literally(block.path),
                 self.header.separator,
             )
         except self._engine.Error:
             return False
-        if added != block.lines:  # empty lines, or line breaks in cells: the numbers are off
+        if added != block.lines:  # empty lines, line breaks in cells, or a quote left open
             self._engine.run(f"DELETE FROM raw WHERE place > {self._row}")
         return bool(added == block.lines)
 
@@ -129,7 +130,7 @@ class CsvTable:
             else:
                 if len(cells) < width:
                     raise BadTable(
-                        f"It has {len(cells)} cells, but the header has {width}. "
+                        f"It has only {len(cells)} of the header's {width} cells. "
                         "The file may be cut short.",
                         self._row,
                     )

@@ -11,7 +11,7 @@ MOST_UNPACKED_BYTES = 100 * _GB
 MOST_PACKING = 500
 """How many times its own size a file may unpack to. Bills pack about 10 to 40 times."""
 PACKING_IS_FREE_BELOW = 64 * _MB
-MOST_WORKBOOK_BYTES = 200 * _MB
+MOST_WORKBOOK_BYTES = 100 * _MB
 """Unpacked. A workbook's text has to be held in memory."""
 MOST_ROW_BYTES = _MB
 MOST_COLUMNS = 2_000

@@ -68,7 +68,7 @@ class ParquetTable:
             cell = f"if({cell} = 0, '0.0', {cell}::VARCHAR)"
         elif kind.endswith("WITH TIME ZONE"):
             cell = f"make_timestamp(epoch_us({cell}))"
-        return f"coalesce(nullif({cell}::VARCHAR, 'NULL'), '')"
+        return f"coalesce({cell}::VARCHAR, '')"
 
     @contextmanager
     def _damage_named(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ from billing.bills.reading.cells import PARTIES, Cells
 from billing.bills.reading.columns import Layout
 from billing.bills.reading.kinds import Rule
 from billing.bills.reading.refusals import refusal
+from billing.bills.reading.shapes import Format
 
 EXACT = "DECIMAL(38, 28)"
 AMOUNTS = ("hours", "billed", "amortized", "net_billed", "net_amortized")
@@ -91,6 +92,23 @@ def _faults(layout: Layout) -> list[tuple[str, str, str]]:
     return faults
 
 
+def _unknowns(layout: Layout) -> dict[str, str]:
+    """When a row leaves out something that is then read as nothing, which deserves a warning."""
+
+    def empty(field: str) -> str:
+        return f"{layout.cell(field)} IN ('', 'NULL')"
+
+    unknowns = {
+        "hours": f"running AND {empty('quantity')}",
+        "unused": f"""rule = '{Rule.UNUSED_RESERVATION}'
+                AND {empty("unused_upfront")} AND {empty("unused_recurring")}
+            OR rule = '{Rule.UNUSED_PLAN}' AND ({empty("plan_total")} OR {empty("plan_used")})""",
+    }
+    if layout.format == Format.FOCUS:
+        unknowns["use"] = f"category = 'usage' AND {empty('description')} AND {empty('usage_type')}"
+    return unknowns
+
+
 def _summed(layout: Layout) -> str:
     """Rows that nothing later tells apart are summed at once, which leaves few of them."""
     return f"""
@@ -107,6 +125,7 @@ def _priced(layout: Layout) -> str:
     """One row for each of `raw`, with nothing of the file's format left in it."""
     cell = layout.cell
     fault = " ".join(f"WHEN {when} THEN {at}" for at, (when, _, _) in enumerate(_faults(layout)))
+    unknown = " ".join(f"WHEN {when} THEN '{what}'" for what, when in _unknowns(layout).items())
     identity = ("item", "resource", "usage_type", "description", "region", "zone")
     carried = "".join(f" if(gpu OR storage, raw.{f}, '') AS {f}," for f in layout.tag_fields)
     netted = any(field.startswith("net_") for field in layout.places)
@@ -131,12 +150,9 @@ def _priced(layout: Layout) -> str:
             starts.moment AS began, ends.moment AS ended,
             greatest(grains.seconds, date_diff('second', starts.moment, ends.moment)) AS seconds,
             CASE WHEN gpu OR storage THEN {_bare_id(cell("resource"))} ELSE '' END AS resource,
-            trim({cell("invoice")}) <> '' AS invoiced,
+            trim({cell("invoice")}) NOT IN ('', 'NULL') AS invoiced,
             regexp_matches({cell("discount")}, '[1-9]') AS discounted,
-            rule = '{Rule.UNUSED_RESERVATION}'
-                AND {cell("unused_upfront")} = '' AND {cell("unused_recurring")} = ''
-                OR rule = '{Rule.UNUSED_PLAN}'
-                AND ({cell("plan_total")} = '' OR {cell("plan_used")} = '') AS unknown,
+            CASE {unknown} END AS unknown,
             hash({", ".join(map(cell, (*identity, *layout.tag_fields)))}) AS item,
             CASE WHEN running THEN {_number(layout, "quantity")} ELSE 0::{EXACT} END AS hours,
             raw.cost AS billed,{carried}
@@ -157,6 +173,6 @@ def _priced(layout: Layout) -> str:
 def _bare_id(cell: str) -> str:
     """arn:aws:ec2:us-east-1:111122223333:instance/i-0abc is i-0abc."""
     return rf"""CASE WHEN regexp_full_match({cell}, '[a-z0-9-]{{0,500}}') THEN {cell}
-        ELSE left(regexp_replace(
+        WHEN trim({cell}) = 'NULL' THEN '' ELSE left(regexp_replace(
             trim(regexp_replace({cell}, '[\x00-\x1f]', '', 'g')), '^arn:.*[/:]', ''
         ), 500) END"""

@@ -13,6 +13,12 @@ from billing.bills.reading.summing import LINE, Sums
 from billing.tables.text import shown
 
 _CATEGORIES = {category.value: category for category in Category}
+_UNKNOWN = {
+    "hours": "a GPU's usage has no quantity, so its hours are left out. Its cost is counted.",
+    "unused": "a commitment's fee does not say how much was unused, so the amortized cost may be "
+    "off. Export the reservation and Savings Plan columns too.",
+    "use": "usage has no description, so it cannot be known for GPU usage.",
+}
 
 
 def _exact(amount: str) -> str:
@@ -76,12 +82,11 @@ def warnings(engine: Engine) -> Iterator[str]:
         "SELECT row_type, sum(count) FROM charges WHERE category = 'other' GROUP BY 1 ORDER BY 1"
     ):
         if name not in KNOWN_TYPES.values():
-            yield f"{count:,} of the rows have the unknown type {shown(name)}. They count as other."
-    for (name,) in engine.run("SELECT DISTINCT row_type FROM charges WHERE unknown ORDER BY ALL"):
-        yield (
-            f"Some {name} rows do not say how much of the commitment was unused, so the amortized "
-            "cost may be off. Export the reservation and Savings Plan columns too."
-        )
+            yield f"In {count:,} of the rows, the type is {shown(name)}, which is not a known one."
+    for unknown, count in engine.run(
+        "SELECT unknown, sum(count) FROM charges WHERE unknown IS NOT NULL GROUP BY 1 ORDER BY 1"
+    ):
+        yield f"In {count:,} of the rows, {_UNKNOWN[unknown]}"
     if engine.run(
         """SELECT 1 FROM charges GROUP BY payer, month
         HAVING bool_or(discounted) AND NOT bool_or(netted OR category = 'discount')"""

@@ -19,7 +19,7 @@ from billing.tables.text import BadTable
 
 _PIECE = 2**20
 _GZIP, _ZIP = b"\x1f\x8b", b"PK"
-_DAMAGE = (EOFError, OSError, zlib.error, zipfile.BadZipFile)
+_DAMAGE = (EOFError, OSError, UnicodeError, NotImplementedError, zlib.error, zipfile.BadZipFile)
 
 
 @dataclass
@@ -124,15 +124,14 @@ def _inside(part: Part, stored: int) -> list[Source]:
                 if workbook.is_workbook(archive):
                     return [Source(part, stored)]
                 members = [member for member in archive.infolist() if not _is_litter(member)]
-        except (*_DAMAGE, UnicodeError, NotImplementedError):
+        except _DAMAGE:
             raise BadTable("The ZIP archive is damaged or cut short. Download it again.") from None
     if not members:
         raise BadTable("The ZIP archive is empty.")
     for member in members:
         if member.flag_bits & 0x61:
             raise BadTable("The ZIP archive has a password. Unpack it, and give its files.")
-        # zipfile unpacks the other methods without a bound on memory.
-        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        if member.compress_type not in workbook.PLAIN_METHODS:
             raise BadTable("The ZIP archive uses a rare method. Unpack it, and give its files.")
     if sum(member.compress_size for member in members) > stored:
         raise BadTable("The ZIP archive is damaged: its files overlap.")

@@ -36,10 +36,10 @@ class Sums:
             raise _flood(limits.MOST_ROWS, "rows")
         self._append(
             "charges",
-            f"""SELECT {source} AS source, payer, month, provider, row_type, category, gpu, rule,
+            f"""SELECT {source} AS source, payer, month, provider, row_type, category, gpu, unknown,
                 sum(count) AS count, {SUMS}, bool_and(invoiced) AS invoiced,
                 bool_or(netted) AS netted,
-                bool_or(discounted) AS discounted, bool_or(unknown) AS unknown
+                bool_or(discounted) AS discounted
             FROM priced GROUP BY ALL""",
         )
         self._append(
