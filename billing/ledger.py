@@ -10,7 +10,7 @@ from datetime import date
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery, Sum
 
 from billing.models import DailySpend, Kind, LedgerRow, Posting
-from core import live, locks
+from core import bulk, live, locks
 from core.wakeups import wake
 from fleet.models import InstanceCost
 from fleet.models.instances import PriceSource
@@ -99,6 +99,4 @@ def _summarise(days: Iterable[date]) -> None:
     closed = LedgerRow.objects.filter(day__in=days, accrues_from=None)
     sums = closed.values_list(*DIMENSIONS).annotate(*(Sum(amount) for amount in AMOUNTS))
     DailySpend.objects.filter(day__in=days).delete()
-    DailySpend.objects.bulk_create(
-        DailySpend(**dict(zip((*DIMENSIONS, *AMOUNTS), row, strict=True))) for row in sums
-    )
+    bulk.insert(DailySpend, (*DIMENSIONS, *AMOUNTS), sums)

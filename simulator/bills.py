@@ -42,7 +42,7 @@ _COLUMNS = {
     "tags": "resource_tags",
 }
 PRODUCTION_DISCOUNT_PERCENT = 8
-_PLAN_RATE = 0.72
+_PLANNED_TYPES, _PLAN_RATE = ("g5", "p4de"), 0.76
 _TAX = 0.06
 Row = dict[str, Any]
 
@@ -101,24 +101,21 @@ def _machines(month: date, end: date) -> Iterator[Row]:
         cost, hours = micros / MICROS_PER_DOLLAR, ran / HOUR
         if spot:
             cost *= 0.98 + luck % 7 / 100
+        elif 0 < hours < 23 and luck % 5 == 0:  # a short start that fell between two syncs
+            cost, hours = cost * (hours + 0.25) / hours, hours + 0.25
         usage = f"{'SpotUsage' if spot else 'BoxUsage'}:{instance_type}"
         row = _on(day, account, usage=usage, region=region, resource=resource, hours=hours)
-        if account != _PRODUCTION:
-            yield row | {"cost": cost}
-            continue
-        listed = cost * 100 / (100 - PRODUCTION_DISCOUNT_PERCENT)
-        if not spot and instance_type.startswith("g5"):
-            planned[day] += listed * _PLAN_RATE
-            yield row | {
-                "kind": "SavingsPlanCoveredUsage",
-                "cost": listed,
-                "planned": listed * _PLAN_RATE,
-            }
+        discount = PRODUCTION_DISCOUNT_PERCENT / 100 if account == _PRODUCTION else 0
+        listed = paid = cost / (1 - discount)
+        if not spot and instance_type.startswith(_PLANNED_TYPES):
+            paid = listed * _PLAN_RATE
+            planned[day] += paid
+            yield row | {"kind": "SavingsPlanCoveredUsage", "cost": listed, "planned": paid}
             yield row | {"kind": "SavingsPlanNegation", "cost": -listed, "resource": ""}
-            listed *= _PLAN_RATE
         else:
             yield row | {"cost": listed}
-        yield row | {"kind": "EdpDiscount", "cost": -listed * PRODUCTION_DISCOUNT_PERCENT / 100}
+        if discount:
+            yield row | {"kind": "EdpDiscount", "cost": -paid * discount}
     for day, used in planned.items():
         fee = {"cost": used * 1.03, "commitment": used * 1.03, "used": used}
         yield _on(day, _PRODUCTION, kind="SavingsPlanRecurringFee", usage="ComputeSP:1yr", **fee)

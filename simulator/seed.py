@@ -69,7 +69,7 @@ def _connect_accounts(
     in_cloud = [machine for machine in machines if not machine.on_prem_gpus]
     for name in sorted({machine.account for machine in in_cloud}):
         regions = sorted({machine.region for machine in in_cloud if machine.account == name})
-        account = CloudAccount(name=name, regions=regions)
+        account = CloudAccount(name=name, regions=regions, aws_account_id=account_id_of(name))
         # Production stays read-only, so that the demo has an account of each kind.
         if name != "production":
             account.mode = CloudAccount.Mode.OPERATE

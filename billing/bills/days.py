@@ -74,6 +74,9 @@ def pieces(lines: Iterable[Line]) -> Iterator[Piece]:
             amortized.micros(line.amounts.amortized),
             net.micros(line.amounts.net_amortized),
         )
-        evenly = [1] * (line.days if 1 <= line.days <= _MOST_DAYS else 1)
+        if not 1 < line.days <= _MOST_DAYS:
+            yield Piece(line, line.first_day, *amounts)
+            continue
+        evenly = [1] * line.days
         for offset, parts in enumerate(zip(*(split(a, evenly) for a in amounts), strict=True)):
             yield Piece(line, line.first_day + offset * _DAY, *parts)

@@ -67,7 +67,7 @@ def _queue_new(export: BillExport, lease: leases.Lease) -> list[str]:
     files = {file.key: file for file in islice(buckets.files(bucket, prefix), _MOST_FILES + 1)}
     if len(files) > _MOST_FILES:
         raise ValidationError(f"It holds over {_MOST_FILES:,} files. Give the export's own folder.")
-    seen = {m["etag"] for m in export.bills.values_list("manifest", flat=True) if m}
+    seen = set(export.bills.values_list("manifest__etag", flat=True))
     problems = []
     for month, manifest in manifests.current(files.values()).items():
         if manifest.etag in seen:

@@ -169,7 +169,7 @@ class _Import:
         for staged in Posting.objects.filter(staged_for=self.bill, live=False):
             staged.delete()
         staged_periods = self.bill.periods.filter(live=False)
-        posting.drop_lines(list(staged_periods.values_list("pk", flat=True)))
+        posting.drop_lines(staged_periods)
         staged_periods.delete()
 
     def _fail(self, cause: str) -> None:

@@ -1,36 +1,45 @@
-"""Setting one day's billed lines against its estimates: who pays, and why the two differ.
-
-It makes rows, and reads and saves none.
-"""
+"""Setting one day's billed lines against its estimates, to see who pays. These rules are pure."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import date
 from fractions import Fraction
 from typing import NamedTuple
 
 from billing.bills.reading.shapes import Category
+from billing.bills.variances import Difference, Estimate, Line, explain
 from billing.metering.rules import Payer
-from billing.models import BillLine, Kind, LedgerRow, Variance
+from billing.models import Kind
 from core.money import split
-from fleet.models.instances import PriceSource
-
-_ACTIVITIES = ("busy_micros", "idle_micros", "unmeasured_micros")
-_PLACE = ("account", "region", "instance_type", "market")
-_LABELS = ("instance_id", "volume_id", "kind", "stopped", *_PLACE, *Payer._fields)
 
 
-class Estimate(NamedTuple):
-    row: LedgerRow
-    resource: str
-    """The cloud's id for its instance or its volume."""
+class Billed(NamedTuple):
+    """A ledger row. Its fields are the first of an `Estimate`'s, which it copies by position."""
+
+    instance_id: int | None
+    volume_id: str
+    kind: str
+    stopped: bool
+    account: str
+    region: str
+    instance_type: str
+    market: str
+    team_id: int | None
+    purpose: str
+    owner: str
+    run: str
+    seconds: int
+    busy_micros: int
+    idle_micros: int
+    unmeasured_micros: int
+
+
+_LABELS = Billed._fields.index("seconds")
 
 
 @dataclass(frozen=True)
 class Day:
-    day: date
-    lines: Sequence[BillLine]
+    lines: Sequence[Line]
     estimates: Sequence[Estimate]
     """For machines with GPUs, and for disks."""
     ran: Mapping[int, int]
@@ -39,7 +48,7 @@ class Day:
     """By account: the share that our estimates already take off AWS's prices."""
     covering: Mapping[str, int]
     """For each account whose day is complete, the period that says so."""
-    payer_of: Callable[[BillLine], Payer]
+    payer_of: Callable[[Line], Payer]
     """For a line that matches no estimate."""
 
 
@@ -54,161 +63,107 @@ class _Subject(NamedTuple):
 
 @dataclass
 class _Sides:
-    estimates: list[LedgerRow] = field(default_factory=list)
-    lines: list[BillLine] = field(default_factory=list)
+    estimates: list[Estimate] = field(default_factory=list)
+    lines: list[Line] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Matched:
-    rows: list[LedgerRow]
-    variances: list[Variance]
+    rows: list[Billed]
+    differences: list[Difference]
     accounts: list[str]
     """Those whose estimates the rows stand in for."""
 
 
 def match(day: Day) -> Matched:
-    machines = [e for e in day.estimates if e.row.kind == Kind.COMPUTE]
-    # Part of a day is worse than our estimate of all of it, but better than nothing.
-    waiting = {e.row.account for e in machines} - day.covering.keys()
-    lines = [line for line in day.lines if line.account not in waiting]
-    by_resource: dict[str, list[LedgerRow]] = defaultdict(list)
+    by_resource: dict[str, list[Estimate]] = defaultdict(list)
+    by_type: dict[_Subject, list[Estimate]] = defaultdict(list)
     for estimate in day.estimates:
-        by_resource[estimate.resource].append(estimate.row)
+        by_resource[estimate.resource].append(estimate)
+        if estimate.kind == Kind.COMPUTE:
+            by_type[_Subject(estimate.account, estimate.instance_type)].append(estimate)
+    # Part of a day is worse than our estimate of all of it, but better than nothing.
+    waiting = {subject.account for subject in by_type} - day.covering.keys()
     lines = [
         line
-        for line in lines
-        if not line.disk or (line.resource in by_resource and line.account in day.covering)
+        for line in day.lines
+        if line.account not in waiting
+        and (not line.disk or (line.resource in by_resource and line.account in day.covering))
     ]
+
     named = {line.resource for line in lines if line.disk or line.category == Category.USAGE}
-    by_type: dict[_Subject, list[Estimate]] = defaultdict(list)
     sides: dict[_Subject, _Sides] = defaultdict(_Sides)
     for estimate in day.estimates:
-        row = estimate.row
-        if row.kind == Kind.COMPUTE:
-            by_type[_Subject(row.account, row.instance_type)].append(estimate)
         if estimate.resource in named:
-            sides[_machine(row)].estimates.append(row)
-        elif row.kind == Kind.COMPUTE and row.account in day.covering:
-            sides[_Subject(row.account, row.instance_type)].estimates.append(row)
+            sides[_machine(estimate)].estimates.append(estimate)
+        elif estimate.kind == Kind.COMPUTE and estimate.account in day.covering:
+            sides[_Subject(estimate.account, estimate.instance_type)].estimates.append(estimate)
 
-    rows: dict[tuple[object, ...], LedgerRow] = {}
+    rows: dict[tuple[object, ...], Billed] = {}
     for line in lines:
         subject = _Subject(line.account, line.instance_type)
         if like := by_resource.get(line.resource):
             subject = _machine(like[0])
-        elif not (like := _alike(line, by_type[subject], named)):
+        elif not (like := _alike(line, by_type.get(subject, []), named)):
             subject = subject._replace(resource=line.resource)
         sides[subject].lines.append(line)
         for row in _shared_like(line, like) if like else [_alone(line, day.payer_of(line))]:
-            _add(rows, row)
+            kept = rows.get(row[:_LABELS])
+            rows[row[:_LABELS]] = _merged(kept, row) if kept else row
     return Matched(
         list(rows.values()),
-        [variance for item in sides.items() for variance in _variances(*item, day)],
+        [difference for item in sides.items() for difference in _differences(*item, day)],
         sorted({*day.covering, *(line.account for line in lines)}),
     )
 
 
-def _machine(row: LedgerRow) -> _Subject:
-    return _Subject(row.account, instance_id=row.instance_id)
+def _machine(estimate: Estimate) -> _Subject:
+    return _Subject(estimate.account, instance_id=estimate.instance_id)
 
 
-def _alike(line: BillLine, of_type: Sequence[Estimate], named: set[str]) -> list[LedgerRow]:
+def _alike(line: Line, of_type: Sequence[Estimate], named: set[str]) -> list[Estimate]:
     """Running time goes to machines that have no line of their own. Fees go to all."""
-    found = [e.row for e in of_type if line.category != Category.USAGE or e.resource not in named]
+    found = [e for e in of_type if line.category != Category.USAGE or e.resource not in named]
     if not found and not line.resource:
-        found = [e.row for e in of_type]
-    found = [row for row in found if row.region == line.region] or found
-    return [row for row in found if row.market == line.market] or found
+        found = list(of_type)
+    found = [estimate for estimate in found if estimate.region == line.region] or found
+    return [estimate for estimate in found if estimate.market == line.market] or found
 
 
-def _shared_like(line: BillLine, estimates: Sequence[LedgerRow]) -> Iterator[LedgerRow]:
-    weights = [getattr(row, name) for row in estimates for name in _ACTIVITIES]
+def _shared_like(line: Line, estimates: Sequence[Estimate]) -> Iterator[Billed]:
+    weights = [w for e in estimates for w in (e.busy_micros, e.idle_micros, e.unmeasured_micros)]
     if not any(weights):  # unpriced or free, so time is all that there is to go by
-        weights = [weight for row in estimates for weight in (0, 0, max(1, row.seconds))]
-    parts = iter(split(line.net_micros, weights))
-    for estimate in estimates:
-        fields = {name: getattr(estimate, name) for name in _LABELS}
-        fields |= {name: next(parts) for name in _ACTIVITIES}
-        yield _billed(line, seconds=estimate.seconds, **fields)
+        weights = [weight for e in estimates for weight in (0, 0, max(1, e.seconds))]
+    parts = split(line.net_micros, weights)
+    for index, estimate in enumerate(estimates):
+        yield Billed._make((*estimate[: _LABELS + 1], *parts[3 * index : 3 * index + 3]))
 
 
-def _alone(line: BillLine, payer: Payer) -> LedgerRow:
-    place = {name: getattr(line, name) for name in _PLACE}
-    amounts = {"seconds": line.seconds, "unmeasured_micros": line.net_micros}
-    return _billed(line, kind=Kind.COMPUTE, **place, **amounts, **payer._asdict())
+def _alone(line: Line, payer: Payer) -> Billed:
+    place = (line.account, line.region, line.instance_type, line.market)
+    return Billed(
+        None, "", Kind.COMPUTE.value, False, *place, *payer, line.seconds, 0, 0, line.net_micros
+    )
 
 
-def _billed(line: BillLine, **fields: object) -> LedgerRow:
-    priced = {"price_source": PriceSource.BILLED, "price_as_of": line.day}
-    return LedgerRow(day=line.day, billed=True, counts=False, **priced, **fields)
+def _merged(kept: Billed, row: Billed) -> Billed:
+    """A machine ran its time only once, however many lines it has."""
+    return kept._replace(
+        seconds=kept.seconds + (0 if row.instance_id else row.seconds),
+        busy_micros=kept.busy_micros + row.busy_micros,
+        idle_micros=kept.idle_micros + row.idle_micros,
+        unmeasured_micros=kept.unmeasured_micros + row.unmeasured_micros,
+    )
 
 
-def _add(rows: dict[tuple[object, ...], LedgerRow], row: LedgerRow) -> None:
-    key = tuple(getattr(row, name) for name in _LABELS)
-    if (kept := rows.setdefault(key, row)) is not row:
-        for name in _ACTIVITIES if row.instance_id else (*_ACTIVITIES, "seconds"):
-            setattr(kept, name, getattr(kept, name) + getattr(row, name))
-
-
-def _variances(subject: _Subject, sides: _Sides, day: Day) -> Iterator[Variance]:
+def _differences(subject: _Subject, sides: _Sides, day: Day) -> Iterator[Difference]:
     """The estimate goes with the bill that covers it. Another month's bill may add a late line."""
     home = day.covering.get(subject.account) or sides.lines[0].period_id
     for period_id in sorted({home, *(line.period_id for line in sides.lines)}):
         lines = [line for line in sides.lines if line.period_id == period_id]
         estimates = sides.estimates if period_id == home else []
         if lines or estimates:
-            variance = Variance(period_id=period_id, **subject._asdict())
-            variance.instance_type = (estimates or lines)[0].instance_type
-            _explain(variance, estimates, lines, day)
-            yield variance
-
-
-def _explain(
-    variance: Variance,
-    estimates: Sequence[LedgerRow],
-    lines: Sequence[BillLine],
-    day: Day,
-) -> None:
-    """Its estimate and its causes always sum to its lines' net amortized cost."""
-    machines = [row for row in estimates if row.kind == Kind.COMPUTE]
-    variance.estimate, compute = _cost(estimates), _cost(machines)
-    variance.disks_billed = sum(line.net_micros for line in lines if line.disk)
-    variance.disks = variance.disks_billed - (variance.estimate - compute)
-    usage = []
-    for line in (line for line in lines if not line.disk):
-        if line.category == Category.DISCOUNT:
-            variance.discounts += line.net_micros
-            continue
-        variance.discounts += line.net_micros - line.amortized_micros
-        if line.category == Category.USAGE:
-            usage.append(line)
-        else:
-            variance.commitments += line.amortized_micros
-
-    instances = {row.instance_id for row in machines if row.instance_id}
-    variance.estimated_seconds = sum(day.ran.get(instance, 0) for instance in instances)
-    variance.billed_seconds = sum(line.seconds for line in usage)
-    billed = sum(line.amortized_micros for line in usage)
-    if not usage or not machines:
-        variance.unseen, variance.unbilled = billed, -compute
-        return
-
-    def for_hours_of(some: Sequence[BillLine], cost: int) -> int:
-        if not variance.estimated_seconds or not variance.billed_seconds:
-            return cost * len(some) // len(usage)
-        return cost * sum(line.seconds for line in some) // variance.estimated_seconds
-
-    # Rates are compared before discounts, so that one which we expected explains nothing.
-    off = day.discounts.get(variance.account, Fraction(0))
-    listed = _cost([row for row in machines if row.price_source != PriceSource.ENTERED])
-    gross = compute + (round(listed * off / (1 - off)) if off < 1 else 0)
-    committed = [line for line in usage if line.committed]
-    saved = sum(line.amortized_micros for line in committed) - for_hours_of(committed, gross)
-    variance.hours = for_hours_of(usage, compute) - compute
-    variance.discounts += for_hours_of(usage, gross) - for_hours_of(usage, compute)
-    variance.commitments += saved
-    variance.rates = billed - for_hours_of(usage, gross) - saved
-
-
-def _cost(rows: Sequence[LedgerRow]) -> int:
-    return sum(getattr(row, name) for row in rows for name in _ACTIVITIES)
+            found = Difference(period_id, *subject)
+            found.instance_type = (estimates[0] if estimates else lines[0]).instance_type
+            explain(found, estimates, lines, day.ran, day.discounts.get(subject.account))
+            yield found

@@ -6,16 +6,19 @@ A posting is staged out of sight, and `ledger.switch` puts any number of them in
 import time
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import fields
 from datetime import date, timedelta
 from fractions import Fraction
 from functools import cache
+from operator import attrgetter
 
 from django.db import transaction
-from django.db.models import F, Q
+from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 
 from billing import ledger
 from billing.bills import matching
+from billing.bills.variances import Difference, Estimate, Line
 from billing.metering.rules import MINIMUM_SECONDS, Payer
 from billing.models import (
     Bill,
@@ -28,13 +31,15 @@ from billing.models import (
     Posting,
     Variance,
 )
-from core import teams
+from core import bulk, teams
 from core.periods import days, midnight
 from core.wakeups import wake
 from fleet.models import Discount, RunningInterval
+from fleet.models.instances import PriceSource
 
 _WORK_FOR_S = 20
-_ROWS_A_WRITE = 2000
+_ROWS_A_WRITE = 5000
+_DIFFERENCE = [field.name for field in fields(Difference)]
 
 
 def live_periods() -> set[int]:
@@ -59,13 +64,14 @@ def stage(day: date, periods: Collection[int], bill: Bill | None = None) -> Post
         ledger.lock()
         posting = Posting.objects.create(day=day, staged_for=bill)
     matched = matching.match(_load(day, periods))
-    for made in (*matched.rows, *matched.variances):
-        made.posting = posting
     posting.accounts = matched.accounts
+    billed = {"billed": True, "counts": False, "price_source": PriceSource.BILLED.value}
     with transaction.atomic():
         posting.save(update_fields=["accounts"])
-        LedgerRow.every.bulk_create(matched.rows, batch_size=_ROWS_A_WRITE)
-        Variance.objects.bulk_create(matched.variances, batch_size=_ROWS_A_WRITE)
+        shared = {"posting_id": posting.pk, "day": day, "price_as_of": day, **billed}
+        bulk.insert(LedgerRow, matching.Billed._fields, matched.rows, **shared)
+        differences = map(attrgetter(*_DIFFERENCE), matched.differences)
+        bulk.insert(Variance, _DIFFERENCE, differences, posting_id=posting.pk)
     return posting
 
 
@@ -78,20 +84,18 @@ def _load(day: date, periods: Collection[int]) -> matching.Day:
     assignments = list(BillAssignment.objects.filter(since__lte=day))
     team_named, purpose_named = cache(teams.team_named), cache(teams.purpose_named)
 
-    def payer_of(line: BillLine) -> Payer:
+    def payer_of(line: Line) -> Payer:
         team, purpose, owner = team_named(line.team), purpose_named(line.purpose), line.owner
         for rule in () if team else assignments:
             if (rule.account, rule.instance_type) == (line.account, line.instance_type):
                 return Payer(rule.team_id, rule.purpose or purpose, rule.owner or owner)
         return Payer(team and team.pk, purpose, owner)
 
+    lines = BillLine.objects.filter(period__in=periods, day=day).order_by("id")
+    estimates = rows.annotate(provider_id=F("instance__provider_id"))
     return matching.Day(
-        day,
-        lines=list(BillLine.objects.filter(period__in=periods, day=day).order_by("id")),
-        estimates=[
-            matching.Estimate(row, row.volume_id or row.provider_id)
-            for row in rows.annotate(provider_id=F("instance__provider_id"))
-        ],
+        lines=list(map(Line._make, lines.values_list(*Line._fields))),
+        estimates=list(map(Estimate._make, estimates.values_list(*Estimate._fields))),
         ran=_seconds_run(day),
         discounts=_discounts(day),
         covering=dict(covers.values_list("account", "period")),
@@ -133,11 +137,10 @@ def _clear_away() -> None:
     importing = Bill.objects.filter(status=Bill.Status.IMPORTING)
     for posting in Posting.objects.filter(live=False).exclude(staged_for__in=importing):
         posting.delete()
-    over = BillPeriod.objects.filter(live=False).exclude(bill__in=importing)
-    drop_lines(list(over.values_list("pk", flat=True)))
+    drop_lines(BillPeriod.objects.filter(live=False).exclude(bill__in=importing))
 
 
-def drop_lines(periods: Collection[int]) -> None:
+def drop_lines(periods: QuerySet[BillPeriod]) -> None:
     lines = BillLine.objects.filter(period__in=periods)
     while some := list(lines.values_list("pk", flat=True)[:_ROWS_A_WRITE]):
         BillLine.objects.filter(pk__in=some).delete()

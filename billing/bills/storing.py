@@ -1,6 +1,7 @@
 """Storing what a delivery says, and judging it against the deliveries in force."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from itertools import islice
 
 import msgspec
@@ -8,11 +9,12 @@ from django.core.exceptions import ValidationError
 
 from billing.bills import days
 from billing.bills.reading.shapes import Delivery
+from billing.bills.variances import Line
 from billing.models import Bill, BillAccount, BillLine, BillPeriod
-from core import teams
+from core import bulk, teams
 from core.money import MAX_DOLLARS, format_usd, to_micros
 
-_LINES_A_WRITE = 2000
+_LINES_A_WRITE = 5000
 _MOST = to_micros(MAX_DOLLARS)
 
 
@@ -33,34 +35,27 @@ def store(bill: Bill, delivery: Delivery, keep_alive: Callable[[], None]) -> lis
             if (span := days.span_of(account, read, bill.delivered_at))
         )
         keep_alive()
+    tidy = lru_cache(10_000)(teams.tidy)
     lines = (
-        _line(piece, periods[piece.line.payer, piece.line.month])
+        (piece.day, *_line(piece, periods[piece.line.payer, piece.line.month].pk, tidy))
         for piece in days.pieces(delivery.lines)
     )
     while some := list(islice(lines, _LINES_A_WRITE)):
-        BillLine.objects.bulk_create(some)
+        bulk.insert(BillLine, ("day", *Line._fields), some)
         keep_alive()
     return list(periods.values())
 
 
-def _line(piece: days.Piece, period: BillPeriod) -> BillLine:
-    line = piece.line
-    if max(map(abs, (piece.seconds, piece.amortized, piece.net))) > _MOST:
+def _line(piece: days.Piece, period_id: int, tidy: Callable[[str], str]) -> Line:
+    read, amounts = piece.line, (piece.seconds, piece.amortized, piece.net)
+    if max(map(abs, amounts)) > _MOST:
         raise ValidationError(
-            f"The rows for {line.resource or line.instance_type} on {piece.day} come to more than "
+            f"The rows for {read.resource or read.instance_type} on {piece.day} come to more than "
             f"{format_usd(MAX_DOLLARS, most_places=0)}, or to an impossible number of hours."
         )
-    copied = ("account", "region", "resource", "disk", "instance_type", "market", "category")
-    return BillLine(
-        period=period,
-        day=piece.day,
-        committed=line.committed,
-        seconds=piece.seconds,
-        amortized_micros=piece.amortized,
-        net_micros=piece.net,
-        **{name: getattr(line, name) for name in copied},
-        **{name: teams.tidy(getattr(line, name)) for name in ("team", "purpose", "owner")},
-    )
+    what = (read.account, read.region, read.resource, read.disk, read.instance_type, read.market)
+    payer = (tidy(read.team), tidy(read.purpose), tidy(read.owner))
+    return Line(period_id, *what, read.category.value, read.committed, *payer, *amounts)
 
 
 def replaced_by(new: Sequence[BillPeriod]) -> tuple[list[BillPeriod], list[str]]:

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from billing.bills import days, matching
+from billing.bills import days, matching, variances
 from billing.bills.reading.shapes import Account, Amounts, Category, Line, Period
 from billing.metering.rules import Payer
-from billing.models import BillLine, LedgerRow, Variance
+from billing.models import Variance
 
 NOVEMBER = date(2026, 11, 1)
 
@@ -62,28 +62,16 @@ def test_a_fee_is_spread_over_its_days_and_tiny_amounts_add_up():
 
 
 def _estimate(number, disk, team, busy, idle):
-    row = LedgerRow(
-        instance_id=number + 1, account="a", instance_type="xy"[number % 2], team_id=team
-    )
-    row.kind, row.volume_id = ("disk", f"vol-{number}") if disk else ("compute", "")
-    row.busy_micros, row.idle_micros = busy, idle
-    return matching.Estimate(row, row.volume_id or f"i-{number}")
+    what = (f"vol-{number}", "disk") if disk else ("", "compute")
+    place = ("a", "", "xy"[number % 2], "")
+    rest = (team, "", "", "", 60, busy, idle, 0, "live", f"i-{number}")
+    return variances.Estimate(number + 1, *what, False, *place, *rest)
 
 
 def _line(number, disk, kind, category, committed, seconds, amortized, net, period):
     resource = "" if number is None else f"{'vol' if disk else 'i'}-{number}"
-    return BillLine(
-        period_id=period,
-        account="a",
-        resource=resource,
-        disk=disk,
-        instance_type=kind,
-        category=category,
-        committed=committed,
-        seconds=seconds,
-        amortized_micros=amortized,
-        net_micros=net,
-    )
+    what = ("a", "", resource, disk, kind, "", category, committed)
+    return variances.Line(period, *what, "", "", "", seconds, amortized, net)
 
 
 amounts, signed = st.integers(0, 10**9), st.integers(-(10**9), 10**9)
@@ -107,18 +95,20 @@ lines = st.builds(
 @given(st.lists(estimates, max_size=6), st.lists(lines, max_size=6))
 def test_the_billed_rows_and_the_bridge_both_sum_to_the_bill(estimates, lines):
     ran, discounts = {1: 3600, 2: 100}, {"a": Fraction(8, 100)}
-    day = matching.Day(NOVEMBER, lines, estimates, ran, discounts, {"a": 1}, lambda _: Payer())
+    day = matching.Day(lines, estimates, ran, discounts, {"a": 1}, lambda _: Payer())
 
     matched = matching.match(day)
 
     known = {estimate.resource for estimate in estimates}
     counted = [line for line in lines if not line.disk or line.resource in known]
     named = {line.resource for line in counted}
-    covered = [e.row for e in estimates if e.row.kind == "compute" or e.resource in named]
+    covered = [e for e in estimates if e.kind == "compute" or e.resource in named]
     billed = sum(line.net_micros for line in counted)
     assert sum(r.busy_micros + r.idle_micros + r.unmeasured_micros for r in matched.rows) == billed
-    told = [getattr(v, name) for v in matched.variances for name in ("estimate", *Variance.CAUSES)]
+    told = [
+        getattr(v, name) for v in matched.differences for name in ("estimate", *Variance.CAUSES)
+    ]
     assert sum(told) == billed
-    assert sum(v.estimate for v in matched.variances) == sum(
+    assert sum(v.estimate for v in matched.differences) == sum(
         row.busy_micros + row.idle_micros for row in covered
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.core.management import BaseCommand, CommandError
+from django.db import OperationalError
 
 from billing.api.bills import BillSerializer
 from billing.bills import importing, posting
@@ -29,6 +30,8 @@ class Command(BaseCommand):
             bill = importing.import_files(files, self._show if self.stderr.isatty() else None)
         except ValidationError as error:
             raise CommandError(" ".join(error.messages)) from None
+        except OperationalError as error:
+            raise CommandError(f"Cannot use the database: {error}") from error
         posting.catch_up()
         if self.stderr.isatty():
             self.stderr.write("\r\x1b[K", ending="")
