@@ -22,6 +22,7 @@ from simulator.world import World
 
 _SEND_EVERY = 5
 _LONGEST_REPORT = 60
+_SPOOLS_FOR, _SPOOLED_EVERY = 900, 10
 
 
 class Agents:
@@ -68,11 +69,18 @@ class Agents:
             try:
                 up = seconds and self.is_up(machine, now)
                 if up and self.host_of(machine).pk not in retired:
-                    self.send(machine, [seconds])
+                    self.send(machine, [*self._spooled(machine, seconds.start), seconds])
                     self.pass_on(machine, notices.for_agent(machine, self.reported_until, now))
             except PermissionDenied:
                 continue  # someone revoked its token, and a real agent would keep trying too
         self.reported_until = now
+
+    def _spooled(self, machine: Machine, until: int) -> list[range]:
+        """What it sampled while the demo was being built, or idle rules would see a gap there."""
+        since = self.reported_until
+        missed = range(since + _SPOOLED_EVERY, until, _SPOOLED_EVERY)
+        steady = machine.workload != RUNS and self.is_up(machine, since)
+        return [missed] if missed and steady and until - since <= _SPOOLS_FOR else []
 
     def pass_on(self, machine: Machine, heard: Sequence[notices.Notice]) -> None:
         for notice in heard:

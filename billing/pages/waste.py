@@ -42,7 +42,7 @@ def waste(request: Request) -> HttpResponse:
         "report": report,
         "query": report.chosen,
         "page": page,
-        "items": report.items(page.object_list),
+        "items": report.items(list(page)),
         "breakdowns": [(by, list(_shares(report, by))) for by in ("kind", "team", "owner")],
         "chart": _daily(report),
         "kinds": WasteKind.choices,

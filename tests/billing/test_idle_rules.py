@@ -2,6 +2,7 @@ from datetime import date
 from decimal import Decimal as D
 
 import pytest
+from django.db import transaction
 from django.utils import timezone
 
 from billing.models import IdleRule, IdleSpell
@@ -35,8 +36,9 @@ class Lab:
         self.world.wait(minutes=minutes)
         if up:
             Heartbeat.objects.update(at=timezone.now())
-        if samples := (minutes if reported is None else reported) * 6:
-            self.agent.report(utilization, samples=samples, interval=10, gpu=A10G, **how)
+        if samples := (minutes if reported is None else reported) * 2:
+            report = self.agent.build([utilization], samples=samples, interval=30, gpu=A10G, **how)
+            assert self.agent.send(report).status_code == 202
         self.world.sync()
         if reviewed:
             review.run()
@@ -137,16 +139,23 @@ REPRIEVES = {
 }
 
 
-@pytest.mark.parametrize("why", REPRIEVES)
-def test_the_stop_is_called_off_by(lab, why):
+def test_each_reason_to_spare_a_machine_calls_its_stop_off(lab):
     lab.go_live()
     lab.wait(30)
+    noticed = timezone.now()
 
-    REPRIEVES[why](lab)
-    lab.wait(25)
+    for why, reprieve in REPRIEVES.items():
+        with transaction.atomic():
+            reprieve(lab)
+            lab.wait(20)
+            [spell] = IdleSpell.objects.all()
+            assert (why in spell.detail, spell.outcome, lab.asked) == (True, "called_off", []), why
+            transaction.set_rollback(True)
+        lab.world.clock.move_to(noticed)
+        lab.aws.tag(lab.id, Name="notebook")
 
-    assert (lab.outcomes, lab.asked) == (["called_off"], [])
-    assert why in lab.spells[0]["detail"]
+    lab.wait(20)
+    assert lab.asked == ["stop"], "with none of them"
 
 
 def test_the_stop_waits_for_the_mail_our_own_uptime_the_inbox_and_the_sync(lab, smtp, aws):
@@ -205,7 +214,7 @@ def test_one_time_spot_and_on_prem_are_never_ended_and_a_refusal_is_told(world, 
     spot.go_live()
     on_prem = world.enroll("rack")
     spot.wait(31), spot.wait(30, reviewed=False)
-    on_prem.report(0, samples=360, interval=10)
+    on_prem.report(0, samples=120, interval=30)
     review.run()
 
     assert (spot.outcomes, spot.asked) == (["not_stopped"], [])

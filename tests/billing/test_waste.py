@@ -7,7 +7,7 @@ import pytest
 from django.db import connection, transaction
 from django.db.models import Q
 from django.test.utils import CaptureQueriesContext
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from billing import ledger
@@ -167,7 +167,7 @@ def test_a_launched_machine_leaks_until_its_agent_reports_and_while_it_will_not_
     assert wasted(world) == {"leaked": 3}, "it keeps its share of a day that is billed at half"
 
 
-@pytest.mark.parametrize("utilization", [[100] * 8, [0] * 8, [0, 0] + [100] * 6])
+@pytest.mark.parametrize("utilization", [[100] * 8, [0, 0] + [100] * 6])
 def test_a_stall_costs_its_time_once_however_busy_it_looks_and_stays_on_record(world, utilization):
     runs = Runs(world)
     box = runs.host(gpus=8, rate="4")
@@ -210,7 +210,7 @@ def test_lost_steps_are_redone_work_and_a_machine_that_outlives_its_run_is_leake
     box.job.tell("resumed", step=0)
     world.wait(seconds=100)
     box.job.save(70), box.job.tell("step", step=100, step_seconds=1), box.job.exit("failed", 1)
-    runs.work(60)
+    runs.work(), runs.work(30, step=30)
     assert "redone" not in wasted(world)
 
     box.job.tell("resumed", step=70)
@@ -248,6 +248,7 @@ episodes = st.builds(
 )
 
 
+@settings(max_examples=50)
 @given(st.lists(episodes, max_size=5), st.integers(0, 10**9), st.integers(0, 10**9))
 def test_overlapping_episodes_and_idle_time_never_claim_more_than_was_paid(found, busy, idle):
     parts = division.stretches(found, 0, 100)

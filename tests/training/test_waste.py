@@ -40,7 +40,7 @@ def test_a_stall_ends_with_its_attempt_and_is_forgotten_if_a_late_step_disproves
 
     runs.work(600, step=600)
     box.job.exit("failed", 1)
-    runs.work(40)
+    runs.work(), runs.work(30, step=30)
     stall = Stall.objects.get()
     assert (stall.step, stall.ended_at) == (2, run.attempts.get().ended_at)
     assert (stall.ended_at - stall.started_at).seconds == 1000
