@@ -48,6 +48,11 @@ def state(world, launch):
     return world.get(f"launches/{launch['id']}/")["state"]
 
 
+def ask_again(runs):
+    runs.world.wait(seconds=30)
+    runs.work()
+
+
 def decide(world, verb, reason="Agreed with the CFO"):
     return world.post(f"holds/{Hold.objects.undecided().last().pk}/{verb}", reason=reason)
 
@@ -167,7 +172,7 @@ def test_finance_hears_of_a_held_run_and_an_exception_covers_it_and_its_replacem
     assert world.api.post(route, {"reason": " "}).status_code == 400
 
     finance.post(f"/budgets/held/{hold.pk}/approve/", {"reason": "Paper deadline"})
-    runs.work(40)
+    ask_again(runs)
 
     entry = AuditEntry.objects.get(action="approved")
     assert (entry.actor, entry.changes["reason"][1]) == ("finance", "Paper deadline")
@@ -185,7 +190,7 @@ def test_finance_hears_of_a_held_run_and_an_exception_covers_it_and_its_replacem
     assert committed(world, budget) == 25
 
     decide(world, "decline", "Wait for December")
-    runs.work(40)
+    ask_again(runs)
 
     assert runs.state(other) == "cancelled"
     assert "admin declined it: Wait for December" in runs.get(other)["reason"]
@@ -206,7 +211,7 @@ def test_a_run_on_a_host_costs_its_team_and_not_the_organisation(runs):
     assert {hold.budget_id for hold in Hold.objects.all()} == {team}
 
     host.job.tell("step", step=100, total=1000, step_seconds=20)
-    runs.work(40)
+    ask_again(runs)
 
     assert (runs.state(tiny), committed(world, team)) == ("running", 10 + 12)
     world.post(f"runs/{big.pk}/cancel")
@@ -235,7 +240,7 @@ def test_what_has_no_price_waits_for_a_rate_or_for_the_budget_to_stop_enforcing(
     assert "It has no price" in runs.get(run)["reason"]
     assert world.get("holds/?status=held")["results"][0]["expected_cost"] is None
     world.api.patch(f"/api/v1/budgets/{budget}/", {"enforce": False})
-    runs.work(40)
+    ask_again(runs)
     assert (runs.state(run), Hold.objects.get().status) == ("running", "released")
 
 

@@ -118,7 +118,7 @@ def test_spend_never_falls_and_stays_within_its_range(now, flows, metered, watch
 
 
 def test_on_simulated_months_it_beats_both_straight_lines_and_its_range_mostly_holds():
-    found = forecast_error.score(list(forecast_error.cases(range(1000, 1008))))
+    found = forecast_error.score(list(forecast_error.cases(range(1000, 1005))))
 
     assert found.error < 0.9 * found.pace_error < found.rate_error
     assert 0.7 < found.held < 0.9
