@@ -112,8 +112,9 @@ def _entries(count: int) -> str:
 
 @requires(Can.MANAGE_MONEY)
 def template(request: Request) -> HttpResponse:
+    header = ",".join(spellings[0].strip() for spellings in COLUMNS.values())
     yesterday = timezone.now() - timedelta(days=1)
-    content = f"{','.join(COLUMNS)}\r\nH100,12.5,3.20,training,,{yesterday:%Y-%m-%d} 18:00\r\n"
+    content = f"{header}\r\nH100,12.5,3.20,training,,{yesterday:%Y-%m-%d} 18:00\r\n"
     headers = {"Content-Disposition": 'attachment; filename="usage.csv"'}
     return HttpResponse(content, content_type="text/csv; charset=utf-8", headers=headers)
 

@@ -20,6 +20,7 @@ def save(preview: Preview, *, actor: audit.Actor) -> UsageImport | None:
         raise ValidationError(HAS_PROBLEMS)
     if not (new := preview.new):
         return None
+    rows = [row for entry in new for row in entries.usage_rows(entry)]
     with transaction.atomic():
         ledger.lock()
         if UsageEntry.objects.filter(import_key__in=[entry.import_key for entry in new]).exists():
@@ -39,7 +40,6 @@ def save(preview: Preview, *, actor: audit.Actor) -> UsageImport | None:
         for entry in new:
             entry.imported_in = imported
         UsageEntry.objects.bulk_create(new)
-        rows = [row for entry in new for row in entries.usage_rows(entry)]
         ledger.replace(LedgerRow.objects.none(), rows)
         changes = {"entries": (None, len(new)), "cost": (None, preview.cost)}
         audit.record(actor, "imported", imported, changes)

@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import ROUND_HALF_UP, Decimal
 from functools import partial
 from typing import Any
@@ -41,6 +41,12 @@ class Understood:
     row: int
     entry: UsageEntry
     already_imported: bool
+
+    @property
+    def end_of(self) -> date | None:
+        """The day, if it ends at midnight, which would otherwise read as the day after."""
+        ended = self.entry.ended_at
+        return ended.date() - timedelta(days=1) if ended.time() == time() else None
 
 
 @dataclass(frozen=True)

@@ -128,6 +128,7 @@ def test_the_page_goes_from_an_ambiguous_file_to_an_import_and_back(world, page_
     second = pages.post(PAGE, chosen).text
     assert "Import 1 entry" in second
     assert "&lt;b&gt;H100" in second
+    assert "End of 1 Nov 2026" in second
     pages.post(PAGE, carried | {"confirm": ""})
     assert pages.post(PAGE, chosen | {"sheet": "x", "confirm": ""}).status_code == 400
     assert world.dollars() == 0

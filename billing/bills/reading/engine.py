@@ -11,7 +11,7 @@ import msgspec
 
 T = TypeVar("T")
 PULSE_SECONDS = 1.0
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
