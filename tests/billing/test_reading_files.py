@@ -11,7 +11,7 @@ import duckdb
 import openpyxl
 import pytest
 
-from billing.bills.reading import batching, engine, limits
+from billing.bills.reading import batching, engine, limits, results
 from billing.bills.reading.shapes import Format
 from tests.billing.bill_files import as_csv, athena, cur, focus, reader  # noqa: F401
 
@@ -241,6 +241,17 @@ def test_batches_change_neither_sums_nor_row_numbers(reader, request):
 
     assert reader(rows) == whole
     assert "row 11, column" in reader.refusal([*rows, cur(cost="x")])
+
+
+def test_many_lines_are_summed_in_slices_and_each_still_comes_once(reader, monkeypatch):
+    monkeypatch.setattr(results, "SLICE_LINES", 5)
+    rows = [cur(resource=f"i-{n}", cost=str(n)) for n in range(8)]
+
+    lines = reader({"a.csv": rows, "b.csv": rows[1:]}).lines
+
+    assert sorted((line.resource, line.amounts.billed) for line in lines) == [
+        (f"i-{n}", 2 * n) for n in range(8)
+    ]
 
 
 def test_a_later_batch_settles_an_ambiguous_value_or_shows_that_nothing_can(reader, small_batches):

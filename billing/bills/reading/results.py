@@ -12,6 +12,7 @@ from billing.bills.reading.shapes import Account, Amounts, Category, Charge, Lin
 from billing.bills.reading.summing import LINE, Sums
 from billing.tables.text import shown
 
+SLICE_LINES = 200_000
 _CATEGORIES = {category.value: category for category in Category}
 _UNKNOWN = {
     "hours": "a GPU's usage has no quantity, so its hours are left out. Its cost is counted.",
@@ -101,12 +102,18 @@ def lines(sums: Sums) -> Iterator[Line]:
     """They are summed and counted at once, so that nothing can be refused while they are read."""
     if not sums.has("lines"):
         return iter(())
-    count = sums.engine.one(
-        f"CREATE TABLE ordered AS SELECT {LINE}, {SUMS} FROM lines GROUP BY ALL ORDER BY {LINE}"
-    )
-    sums.check_lines(count)
-    sums.engine.run("DROP TABLE lines")
-    return _stream(sums.engine)
+    engine = sums.engine
+    # DuckDB runs out of memory on millions of wide groups, although it spills.
+    slices, count = engine.one("SELECT count(*) FROM lines") // SLICE_LINES + 1, 0
+    engine.run(f"CREATE TABLE ordered AS SELECT {LINE}, {SUMS} FROM lines GROUP BY ALL LIMIT 0")
+    for number in range(slices):
+        count += engine.one(
+            f"""INSERT INTO ordered SELECT {LINE}, {SUMS} FROM lines
+            WHERE share % {slices} = {number} GROUP BY ALL ORDER BY {LINE}"""
+        )
+        sums.check_lines(count)
+    engine.run("DROP TABLE lines")
+    return _stream(engine)
 
 
 def _stream(engine: Engine) -> Iterator[Line]:

@@ -104,7 +104,10 @@ class Sums:
         rows = "(FROM priced WHERE gpu OR disk) AS raw"
         labels = pricing.join("labels", cells.read_tags(self._tags, rows))
         self._lines += self._append(
-            "lines", f"SELECT {source} AS source, {LINE}, {', '.join(AMOUNTS)} FROM {rows} {labels}"
+            "lines",
+            f"""SELECT {source} AS source, {LINE}, {", ".join(AMOUNTS)},
+                hash(first_day, account, resource, instance_type, team, purpose, owner) AS share
+            FROM {rows} {labels}""",
         )
         # Batches share lines, so only an exact count can refuse, and that is made rarely.
         if self._lines > self._count_lines_at:
