@@ -88,9 +88,9 @@ class CsvTable:
         # DuckDB drops surplus cells that are null, so no real text may stand for null.
         try:
             added = self._engine.one(
-                f"""INSERT INTO raw SELECT {self._row} + row_number() OVER (), {cells}
+                f"""INSERT INTO raw SELECT NULL, {cells}
                 FROM read_csv(?, columns = {{{columns}}}, delim = ?, quote = '"', escape = '"',
-                    header = false, auto_detect = false, strict_mode = true, parallel = false,
+                    header = false, auto_detect = false, strict_mode = true,
                     compression = 'none', hive_partitioning = false, nullstr = chr(1),
                     max_line_size = {limits.MOST_ROW_BYTES}, buffer_size = {4 * 2**20})""",
                 literally(block.path),
@@ -99,8 +99,14 @@ class CsvTable:
         except self._engine.Error:
             return False
         if added != block.lines:  # empty lines, line breaks in cells, or a quote left open
-            self._engine.run(f"DELETE FROM raw WHERE place > {self._row}")
-        return bool(added == block.lines)
+            self._engine.run("DELETE FROM raw WHERE place IS NULL")
+            return False
+        # Numbered afterwards, because row_number() would keep the parsing to one thread.
+        first = self._engine.one("SELECT coalesce(min(rowid), 0) FROM raw WHERE place IS NULL")
+        self._engine.run(
+            f"UPDATE raw SET place = rowid + {self._row + 1 - first} WHERE place IS NULL"
+        )
+        return True
 
     def _rows_from(self, block: _Block) -> Rows:
         """To the end of the block, or of a later one if a quoted cell runs over."""
