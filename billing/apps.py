@@ -5,16 +5,18 @@ class BillingConfig(AppConfig):
     name = "billing"
 
     def ready(self) -> None:
-        from billing import alerts
+        from billing import alerts, enforcement, holds
         from billing.bills import problems
         from billing.metering import meter
+        from billing.waste import episodes, leaks
+        from billing.waste.idle import notices
         from core import attention
-        from fleet import cost_facts
+        from fleet import admission, cost_facts
 
         cost_facts.on_change(meter.request)
+        admission.register(enforcement.BudgetGate())
+        episodes.register(leaks.leaks)
         attention.register(alerts.budgets_in_trouble)
+        attention.register(holds.awaiting_a_decision)
+        attention.register(notices.idle_instances)
         attention.register(problems.troubled_exports)
-        from importlib import import_module
-
-        for module in import_module("gpuledger.wiring").MODULES:
-            module.ready()

@@ -91,7 +91,9 @@ def sources(first: date, end: date) -> list[Source]:
         kind, _, rest = key.partition(":")
         if kind == "instance":
             machine = machines[int(rest)]
-            detail = " · ".join(str(part) for part in (machine.instance_type, machine.account) if part)
+            detail = " · ".join(
+                str(part) for part in (machine.instance_type, machine.account) if part
+            )
             found.append(Source(key, str(machine), detail, machine.get_absolute_url(), total))
         elif kind == "bill":
             instance_type, _, account = rest.partition(":")

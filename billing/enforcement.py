@@ -14,7 +14,7 @@ from core import live, locks
 from core.models.organisation import name_key
 from core.money import format_usd, to_dollars, to_micros
 from core.periods import HOUR, month_of
-from fleet.admission import Ask, RequestKind, Room, Verdict
+from fleet.admission import HELD, Ask, RequestKind, Room, Verdict
 
 # Prices move while finance thinks. Beyond this, it is no longer the request that was approved.
 _APPROVAL_STRETCHES_TO = Decimal("1.25")
@@ -71,7 +71,7 @@ class BudgetGate:
             _record(hold := _new_hold(ask), ask, rooms[0], why)
             full = {room.id for room in rooms if room.holds}
             holds.announce(hold, [budget for budget in covering if budget.pk in full])
-        return Verdict(True, message=f"It is held. {why}", budgets=rooms)
+        return Verdict(True, message=f"{HELD} {why}", budgets=rooms)
 
     def is_held(self, kind: RequestKind, subject_id: int) -> bool:
         return _open(kind, subject_id).exists()

@@ -4,7 +4,7 @@ A bill covers estimates and never deletes them: they stay, and stop counting.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import date
 
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery, Sum
@@ -66,7 +66,7 @@ def switch(postings: Sequence[Posting]) -> None:
     for posting in postings:
         _cover(posting, LedgerRow.every.all())
     _summarise(days)
-    update_costs_to_date(LedgerRow.every.filter(day__in=days).values("instance"))
+    update_costs_to_date(LedgerRow.every.filter(day__in=days).values_list("instance", flat=True))
     live.publish("spend")
     live.publish("instances")
 
@@ -83,7 +83,7 @@ def _cover(posting: Posting, rows: QuerySet[LedgerRow]) -> None:
     rows.filter(ESTIMATES, gpus | Exists(billed), day=posting.day).update(counts=False)
 
 
-def update_costs_to_date(instances: Collection[int] | QuerySet[LedgerRow, dict[str, int]]) -> None:
+def update_costs_to_date(instances: Iterable[int | None]) -> None:
     """Empty for an instance that has rows, none of which has a price."""
     rows = LedgerRow.objects.filter(instance=OuterRef("pk"))
     priced = rows.exclude(price_source=PriceSource.UNPRICED).values("instance")

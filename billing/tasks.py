@@ -1,8 +1,11 @@
 from celery import shared_task
+from django.utils import timezone
 
 from billing import tick
 from billing.bills import exports, importing, posting
 from billing.models import Bill, BillExport
+from billing.reports import weekly
+from billing.waste.idle import review
 from core import leases
 from core.wakeups import awake
 
@@ -35,3 +38,13 @@ def check_export(export_id: int) -> None:
 def post_bills() -> None:
     awake("billing.post_bills")
     posting.catch_up()
+
+
+@shared_task(name="billing.review_idle")
+def review_idle() -> None:
+    review.run()
+
+
+@shared_task(name="billing.weekly_mail")
+def weekly_mail() -> None:
+    weekly.send_due(timezone.now())

@@ -12,6 +12,8 @@ from django.db import models, transaction
 
 # Spend and prices change by themselves. A person's decision is not left to wait for this.
 ASK_AGAIN_S = 30
+HELD = "It is held."
+"""How the message of a request that is held begins."""
 
 
 class RequestKind(models.TextChoices):

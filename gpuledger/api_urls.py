@@ -5,7 +5,18 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from billing.api import assigning, bills, budgets, entries, spend
+from billing.api import (
+    assigning,
+    bills,
+    budgets,
+    entries,
+    holds,
+    idle_rules,
+    reports,
+    spend,
+    usage_import,
+    waste,
+)
 from core.access import Can
 from core.api import notifications, organisation, people
 from fleet.api import (
@@ -21,7 +32,6 @@ from fleet.api import (
     launches,
     quotes,
 )
-from gpuledger import wiring
 from training.api import agents as job_agents
 from training.api import recommendations, runs, uploads
 
@@ -54,13 +64,17 @@ for prefix, resource in {
     "bill-exports": bills.BillExports,
     "bills": bills.Bills,
     "budgets": budgets.Budgets,
+    "closed-months": reports.ClosedMonths,
     "cloud-accounts": accounts.CloudAccounts,
     "code-uploads": uploads.CodeUploads,
     "commands": commands.Commands,
     "discounts": accounts.Discounts,
     "enrollment-tokens": hosts.EnrollmentTokens,
     "gpus": gpus.Gpus,
+    "holds": holds.Holds,
     "hosts": hosts.Hosts,
+    "idle-rules": idle_rules.IdleRules,
+    "idle-spells": idle_rules.IdleSpells,
     "instances": instances.Instances,
     "interruptions": interruptions.Interruptions,
     "invitations": people.Invitations,
@@ -73,21 +87,27 @@ for prefix, resource in {
     "runs": runs.Runs,
     "teams": people.Teams,
     "usage": entries.Usage,
+    "usage-imports": usage_import.UsageImports,
     "users": people.Users,
     "webhooks": notifications.Webhooks,
-    **{name: view for module in wiring.MODULES for name, view in module.resources().items()},
 }.items():
     router.register(prefix, resource, basename=prefix)
 
 app_name = "api"
 urlpatterns = [
-    *(route for module in wiring.MODULES for route in module.api()),
     *router.urls,
     path("organisation/", organisation.OrganisationView.as_view(), name="organisation"),
     path("spend/summary/", spend.Summary.as_view(), name="summary"),
     path("spend/ledger/", spend.Ledger.as_view(), name="ledger"),
     path("spend/unassigned/", assigning.Unassigned.as_view(), name="unassigned"),
     path("spend/assign/", assigning.Assign.as_view(), name="assign"),
+    path("spend/explore/", reports.Explore.as_view(), name="explore"),
+    path("spend/statements/", reports.Statements.as_view(), name="statements"),
+    path("spend/focus/", reports.Focus.as_view(), name="focus"),
+    path("usage/import/", usage_import.ImportUsage.as_view(), name="import_usage"),
+    path("waste/", waste.WasteFindings.as_view(), name="waste-findings"),
+    path("waste/summary/", waste.WasteSummary.as_view(), name="waste-summary"),
+    path("profile/", people.Profile.as_view(), name="profile"),
     path("attention/", notifications.Attention.as_view(), name="attention"),
     path("fleet/health/", health.FleetHealth.as_view(), name="health"),
     path("quotes/", quotes.Quotes.as_view(), name="quotes"),

@@ -5,7 +5,7 @@ from django.urls import include, path
 
 from core.pages import auth
 from fleet.api import agents
-from gpuledger import overview, wiring
+from gpuledger import overview
 
 admin.site.unregister(Group)  # roles stand in for Django's groups
 
@@ -15,7 +15,6 @@ urlpatterns = [
     path("", include("fleet.pages.urls")),
     path("", include("billing.pages.urls")),
     path("", include("training.pages.urls")),
-    *(route for module in wiring.MODULES for route in module.pages()),
     path("api/v1/", include("gpuledger.api_urls")),
     path("agent/gpuledger-agent.pyz", agents.AgentFile.as_view(), name="agent_file"),
     path("agent/install.sh", agents.InstallScript.as_view(), name="agent_install"),

@@ -1,11 +1,11 @@
 """Production mode: a Celery worker process for each queue, stopped and started together."""
 
 import gc
-import multiprocessing
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from multiprocessing import get_context
 from multiprocessing.connection import wait
 
 from django.db import connections
@@ -16,7 +16,7 @@ from gpuledger.celery import WAITING_QUEUES, app
 _THREADS = dict.fromkeys(WAITING_QUEUES, 8) | {"mail": 2}
 # Forked workers share the code that is loaded here, which saves each of them seconds and memory.
 # The system libraries of macOS do not survive a fork.
-_Process = multiprocessing.get_context("spawn" if sys.platform == "darwin" else "fork").Process
+_CAN_FORK = sys.platform != "darwin"
 _EVERY_WORKER_LOADS = ("celery.bin.celery", "celery.apps.worker", "kombu.transport.redis")
 
 
@@ -28,7 +28,8 @@ def run(queues: Sequence[str]) -> None:
     for module in _EVERY_WORKER_LOADS:
         import_module(module)
     gc.freeze()  # or each worker's first collection would copy the memory that they share
-    children = [_Process(target=_work, args=[queue], name=queue) for queue in queues]
+    context = get_context("fork") if _CAN_FORK else get_context("spawn")
+    children = [context.Process(target=_work, args=[queue], name=queue) for queue in queues]
     for child in children:
         child.start()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

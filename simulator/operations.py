@@ -1,13 +1,16 @@
 """What the company's people have done lately: launches, allocations and a drain."""
 
 from datetime import timedelta
+from decimal import Decimal
 
 from django.db.models import F
 from django.utils import timezone
 
+from billing import budgets
+from billing.models import Budget
 from core import teams
 from core.models import User
-from core.periods import HOUR, to_seconds
+from core.periods import HOUR, midnight, next_month, this_month, to_seconds
 from fleet import allocations
 from fleet.health import tracking
 from fleet.launching import driver, requests
@@ -64,6 +67,20 @@ def launch_in_the_past(agents: Agents, admin: User, ml: User) -> None:
     for machine in agents.machines:
         if machine.enrolment_token:
             agents.host_of(machine)
+
+
+def ask_for_too_much(finance: User, ml: User) -> None:
+    """A launch that an enforced budget holds, for finance to decide."""
+    charged = {"team": teams.team_named("Research"), "purpose": "scaling study"}
+    # Less than the launch costs, however little of the month is left.
+    hours_left = (midnight(next_month(this_month())) - timezone.now()) / timedelta(hours=1)
+    budget = Budget(name="Scaling study", enforce=True, emails=[finance.email], **charged)
+    budget.amount = Decimal(min(2000, 1 + int(50 * hours_left)))
+    budgets.save_budget(budget, actor=finance)
+    large = LaunchProfile.objects.get(name="Large training")
+    launch = Launch(name="scaling-70b", profile=large, count=2, max_hours=48, **charged)
+    launch.instance_types = ["p5.48xlarge"]
+    requests.submit(launch, actor=ml)
 
 
 def share_out_gpus(agents: Agents, admin: User, ml: User) -> None:

@@ -28,7 +28,8 @@ PASSWORD = "correct horse battery"
 ON_BOTH_DATABASES = (
     "tests/billing/test_alerts.py",
     "tests/billing/test_budgets.py",
-    "tests/billing/test_metering.py",
+    "tests/billing/test_bills.py",
+    "tests/billing/test_metering",
     "tests/core/test_outbox.py",
     "tests/fleet/test_allocations.py",
     "tests/fleet/test_sync.py",

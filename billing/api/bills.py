@@ -154,7 +154,8 @@ class _Micros(Money):
         return super().to_representation(to_dollars(value))
 
 
-class _Hours(serializers.FloatField):
+@extend_schema_field(float)
+class _Hours(serializers.ReadOnlyField):
     def to_representation(self, value: Any) -> float:
         return round(float(value) / HOUR, 4)
 

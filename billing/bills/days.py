@@ -74,6 +74,8 @@ def pieces(lines: Iterable[Line]) -> Iterator[Piece]:
             amortized.micros(line.amounts.amortized),
             net.micros(line.amounts.net_amortized),
         )
+        if line.category != Category.USAGE and not any(amounts):
+            continue  # such as a Savings Plan's negation
         if not 1 < line.days <= _MOST_DAYS:
             yield Piece(line, line.first_day, *amounts)
             continue

@@ -89,7 +89,7 @@ def _load(day: date, periods: Collection[int]) -> matching.Day:
         for rule in () if team else assignments:
             if (rule.account, rule.instance_type) == (line.account, line.instance_type):
                 return Payer(rule.team_id, rule.purpose or purpose, rule.owner or owner)
-        return Payer(team and team.pk, purpose, owner)
+        return Payer(team.pk if team else None, purpose, owner)
 
     lines = BillLine.objects.filter(period__in=periods, day=day).order_by("id")
     estimates = rows.annotate(provider_id=F("instance__provider_id"))

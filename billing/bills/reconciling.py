@@ -16,7 +16,7 @@ from core.money import to_dollars
 STEPS = {
     "estimate": ("Our estimate", "Running time and prices, on the days that the bill covers."),
     "hours": ("Hours", "The bill counts more or less running time than we saw."),
-    "rates": ("Rates", "Its price, before negotiated discounts, differs from ours."),
+    "rates": ("Rates", "The bill's price for an hour differs from ours."),
     "commitments": (
         "Commitments",
         "What Reserved Instances and Savings Plans saved, and reservations that went unused.",
@@ -94,7 +94,7 @@ def _in_micros(dollars: Decimal) -> Decimal:
     return round(dollars, 6) if abs(dollars) > Decimal("0.000001") else Decimal(0)
 
 
-def by_machine(period: BillPeriod, cause: str = "") -> QuerySet[Variance, dict[str, Any]]:
+def by_machine(period: BillPeriod, cause: str = "") -> QuerySet[Variance, Any]:
     """Largest difference first. Where the bill names no machine, a row is one account's type."""
     if cause and cause not in Variance.CAUSES:
         raise ValidationError({"cause": f"Choose one of {', '.join(Variance.CAUSES)}."})

@@ -114,17 +114,18 @@ def explain(
             return cost * len(some) // len(usage)
         return cost * sum(line.seconds for line in some) // found.estimated_seconds
 
-    # Rates are compared before discounts, so that one which we expected explains nothing.
-    gross = compute
-    if discount and discount < 1:
-        listed = _cost(m for m in machines if m.price_source != PriceSource.ENTERED)
-        gross += round(listed * discount / (1 - discount))
     committed = [line for line in usage if line.committed]
-    saved = sum(line.amortized_micros for line in committed) - for_hours_of(committed, gross)
-    found.hours = for_hours_of(usage, compute) - compute
-    found.discounts += for_hours_of(usage, gross) - for_hours_of(usage, compute)
+    paid_ahead = sum(line.amortized_micros for line in committed)
+    ours, ours_committed = for_hours_of(usage, compute), for_hours_of(committed, compute)
+    # A discount that our estimate expected explains nothing, so it comes off both sides.
+    entered = all(machine.price_source == PriceSource.ENTERED for machine in machines)
+    off = 0 if entered else discount or 0
+    expected, expected_committed = round(billed * off), round(paid_ahead * off)
+    saved = paid_ahead - expected_committed - ours_committed
+    found.hours = ours - compute
+    found.discounts += expected
     found.commitments += saved
-    found.rates = billed - for_hours_of(usage, gross) - saved
+    found.rates = billed - expected - ours - saved
 
 
 def _cost(estimates: Iterable[Estimate]) -> int:

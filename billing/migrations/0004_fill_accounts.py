@@ -1,6 +1,7 @@
 """Give the ledger that is already stored its accounts and regions, and sum it again by owner."""
 
 from datetime import timedelta
+from typing import Any
 
 from django.db import migrations
 from django.db.models import OuterRef, Subquery, Sum, Value
@@ -11,7 +12,7 @@ DIMENSIONS = ("team_id", "purpose", "owner", "account", "region", "instance_type
 AMOUNTS = ("busy_micros", "idle_micros", "unmeasured_micros", "unpriced_seconds")
 
 
-def fill(apps, schema_editor):
+def fill(apps: Any, schema_editor: Any) -> None:
     rows = apps.get_model("billing", "LedgerRow").objects
     summary = apps.get_model("billing", "DailySpend")
     request = apps.get_model("billing", "MeteringRequest")

@@ -1,7 +1,46 @@
-from billing.models.bills import *  # noqa: F403
-from billing.models.budgets import *  # noqa: F403
-from billing.models.enforcement import *  # noqa: F403
-from billing.models.entries import *  # noqa: F403
-from billing.models.ledger import *  # noqa: F403
-from billing.models.reports import *  # noqa: F403
-from billing.models.waste import *  # noqa: F403
+from billing.models.bills import (
+    Bill,
+    BillAccount,
+    BillAssignment,
+    BillChunk,
+    BillExport,
+    BillLine,
+    BillPeriod,
+    Posting,
+    Variance,
+)
+from billing.models.budgets import AlertKind, Budget, BudgetAlert, BudgetAmount
+from billing.models.enforcement import Hold, HoldStatus
+from billing.models.entries import OpeningBalance, UsageEntry, UsageImport
+from billing.models.ledger import DailySpend, Kind, LedgerRow, MeteringRequest
+from billing.models.reports import ClosedMonth, StatementLine
+from billing.models.waste import IdleRule, IdleSpell
+
+__all__ = [
+    "AlertKind",
+    "Bill",
+    "BillAccount",
+    "BillAssignment",
+    "BillChunk",
+    "BillExport",
+    "BillLine",
+    "BillPeriod",
+    "Budget",
+    "BudgetAlert",
+    "BudgetAmount",
+    "ClosedMonth",
+    "DailySpend",
+    "Hold",
+    "HoldStatus",
+    "IdleRule",
+    "IdleSpell",
+    "Kind",
+    "LedgerRow",
+    "MeteringRequest",
+    "OpeningBalance",
+    "Posting",
+    "StatementLine",
+    "UsageEntry",
+    "UsageImport",
+    "Variance",
+]

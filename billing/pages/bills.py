@@ -112,14 +112,28 @@ class _Bar:
     width: float
 
 
+def _in_cents(steps: Sequence[reconciling.Step]) -> dict[str, Decimal]:
+    """What rounding leaves over goes to the largest step before each total, so they add up."""
+    cents = {step.key: step.amount.quantize(_CENT, ROUND_HALF_UP) for step in steps}
+    level, section = Decimal(0), list[reconciling.Step]()
+    for step in steps:
+        if not step.is_total:
+            section.append(step)
+            continue
+        if section:
+            largest = max(section, key=lambda each: abs(each.amount))
+            cents[largest.key] += cents[step.key] - level - sum(cents[s.key] for s in section)
+        level, section = cents[step.key], []
+    return cents
+
+
 def _bars(steps: Sequence[reconciling.Step]) -> Iterator[_Bar]:
-    """A waterfall. It rounds the running total, so that the cents shown add up."""
-    spans, level = [], Decimal(0)
+    """A waterfall."""
+    spans, level, cents = [], Decimal(0), _in_cents(steps)
     for step in steps:
         start = Decimal(0) if step.is_total else level
-        level = start + step.amount
-        ends = [amount.quantize(_CENT, ROUND_HALF_UP) for amount in (start, level)]
-        spans.append((step, ends[0], ends[1]))
+        level = start + cents[step.key]
+        spans.append((step, start, level))
     low = min(Decimal(0), *(end for _, _, end in spans))
     scale = 100 / float(max(_CENT, *(end for _, _, end in spans)) - low)
     for step, start, end in spans:

@@ -1,7 +1,20 @@
 from django.urls import path
 
 from billing.models import OpeningBalance, UsageEntry
-from billing.pages import assigning, bills, budgets, entries, spend
+from billing.pages import (
+    assigning,
+    bills,
+    budgets,
+    entries,
+    holds,
+    idle_rules,
+    spend,
+    statements,
+    usage_import,
+    waste,
+)
+
+_RULE = "spend/waste/rules/<int:pk>/"
 
 urlpatterns = [
     path("spend/", spend.spend_page, name="spend"),
@@ -15,6 +28,9 @@ urlpatterns = [
         {"model": UsageEntry},
         name="delete_usage",
     ),
+    path("spend/entries/import/", usage_import.import_usage, name="import_usage"),
+    path("spend/entries/import/template/", usage_import.template, name="usage_template"),
+    path("spend/entries/import/<int:pk>/undo/", usage_import.undo, name="undo_usage_import"),
     path("spend/entries/opening/new/", entries.edit_balance, name="new_balance"),
     path("spend/entries/opening/<int:pk>/", entries.edit_balance, name="edit_balance"),
     path(
@@ -23,6 +39,19 @@ urlpatterns = [
         {"model": OpeningBalance},
         name="delete_balance",
     ),
+    path("spend/focus/", statements.focus_export, name="focus"),
+    path("spend/statements/", statements.statement_list, name="statements"),
+    path("spend/statements/print/", statements.statement, name="statement"),
+    path("spend/statements/close/", statements.close_month, name="close_month"),
+    path("spend/statements/<int:pk>/reopen/", statements.reopen_month, name="reopen_month"),
+    path("spend/waste/", waste.waste, name="waste"),
+    path("spend/waste/rules/", idle_rules.rule_list, name="idle_rules"),
+    path("spend/waste/rules/new/", idle_rules.edit_rule, name="new_idle_rule"),
+    path(_RULE, idle_rules.rule_page, name="idle_rule"),
+    path(f"{_RULE}edit/", idle_rules.edit_rule, name="edit_idle_rule"),
+    path(f"{_RULE}go-live/", idle_rules.go_live, name="idle_rule_go_live"),
+    path(f"{_RULE}dry-run/", idle_rules.return_to_dry_run, name="idle_rule_dry_run"),
+    path(f"{_RULE}delete/", idle_rules.delete_rule, name="delete_idle_rule"),
     path("spend/unassigned/", assigning.unassigned, name="unassigned"),
     path("spend/unassigned/<int:pk>/delete/", assigning.delete_rule, name="delete_bill_assignment"),
     path("spend/bills/", bills.bill_list, name="bills"),
@@ -39,5 +68,9 @@ urlpatterns = [
     path("budgets/<int:pk>/", budgets.budget, name="budget"),
     path("budgets/<int:pk>/edit/", budgets.edit_budget, name="edit_budget"),
     path("budgets/<int:pk>/end/", budgets.end_budget, name="end_budget"),
+    path("budgets/held/", holds.hold_list, name="holds"),
+    path("budgets/held/<int:pk>/", holds.hold, name="hold"),
+    path("budgets/held/<int:pk>/approve/", holds.approve, name="approve_hold"),
+    path("budgets/held/<int:pk>/decline/", holds.decline, name="decline_hold"),
     path("alerts/", budgets.alerts, name="alerts"),
 ]

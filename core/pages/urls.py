@@ -20,6 +20,7 @@ urlpatterns = [
     path("settings/general/", organisation.general, name="general"),
     path("settings/audit-log/", organisation.audit_log, name="audit_log"),
     path("settings/profile/", people.profile, name="profile"),
+    path("settings/profile/weekly-mail/", people.weekly_mail, name="weekly_mail"),
     path("settings/profile/password/", auth.change_password, name="change_password"),
     path("settings/profile/tokens/new/", people.new_api_token, name="new_api_token"),
     path(

@@ -16,6 +16,7 @@ from core.models import Team
 from core.pages.base import Form, Request, done, form_page, page_of, requires
 from core.periods import EPOCH, midnight, this_month
 from fleet import claims, control, ownership
+from fleet.admission import HELD
 from fleet.filters import InstanceFilter
 from fleet.health import summary
 from fleet.models import (
@@ -109,7 +110,8 @@ def instance(request: Request, pk: int) -> HttpResponse:
         "epoch": EPOCH,
         "operates": operates,
         "possible": control.possible(shown) if operates else [],
-        "last_action": shown.actions.first(),
+        "last_action": (last := shown.actions.first()),
+        "start_is_held": last and last.status == "pending" and last.error.startswith(HELD),
         "commands": shown.commands.all()[:5],
     }
     return render(request, "fleet/instance.html", context)

@@ -9,6 +9,7 @@ from django.utils import timezone
 
 from core.attention import AT_ONCE, Item
 from fleet import interruptions
+from fleet.admission import HELD
 from fleet.launching import sweep
 from fleet.models import (
     EventQueue,
@@ -85,7 +86,7 @@ def leaking_instances() -> Iterator[Item]:
 
 def failed_requests() -> Iterator[Item]:
     lately = timezone.now() - _SHOWN_FOR
-    stuck = InstanceAction.objects.exclude(error="").filter(
+    stuck = InstanceAction.objects.exclude(Q(error="") | Q(error__startswith=HELD)).filter(
         Q(status="pending") | Q(status="failed", requested_at__gt=lately)
     )
     for action in stuck.select_related("instance__cost"):

@@ -11,16 +11,9 @@ from billing.models import Bill, BillExport
 from fleet.aws import clients
 from fleet.models import CloudAccount
 from tests.billing.sample_bills import cur, row
-from tests.support.moto_server import MotoServer
 
 LEGACY = "cur/report/20261101-20261201"
 DATA = "cur/report/data/BILLING_PERIOD=2026-11"
-
-
-@pytest.fixture(scope="module")
-def moto():
-    with MotoServer() as server:
-        yield server
 
 
 class Bucket:
@@ -56,11 +49,11 @@ class Bucket:
 
 
 @pytest.fixture
-def bucket(moto, api, monkeypatch):
-    moto.reset()
-    monkeypatch.setenv("AWS_ENDPOINT_URL", moto.url)
+def bucket(moto_process, api, monkeypatch):
+    moto_process.reset()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto_process.url)
     clients.forget()
-    yield Bucket(moto.client("s3"), api)
+    yield Bucket(moto_process.client("s3"), api)
     clients.forget()
 
 

@@ -12,10 +12,13 @@ NEW_PASSWORD = "a long new passphrase"
 VALID = {
     "allocations": {"run": "eval", "team": "Research 1", "memory_mib": 1000},
     "api-tokens": {"name": "Reports"},
+    "bill-exports": {"account": "Account 1", "location": "s3://bills/cur/other"},
     "budgets": {"name": "All", "amount": "100", "emails": ["ada@example.com"]},
+    "closed-months": {"month": "2026-01"},
     "cloud-accounts": {"name": "Main", "regions": ["us-east-1"]},
     "discounts": {"account": "Account 1", "percent": "5"},
     "enrollment-tokens": {},
+    "idle-rules": {"name": "Notebooks"},
     "invitations": {"email": "grace@example.com"},
     "launch-profiles": {"name": "Default", "account": "Account 1", "region": "us-east-1"},
     "launches": {

@@ -5,7 +5,19 @@ from dataclasses import dataclass
 
 from django.urls import URLResolver, get_resolver, reverse
 
-from billing.models import Budget, OpeningBalance, UsageEntry
+from billing.models import (
+    Bill,
+    BillAssignment,
+    BillExport,
+    BillPeriod,
+    Budget,
+    ClosedMonth,
+    Hold,
+    IdleRule,
+    OpeningBalance,
+    UsageEntry,
+    UsageImport,
+)
 from core.models import ApiToken, Invitation, Mail, Team, User, Webhook
 from fleet.models import (
     Allocation,
@@ -24,11 +36,18 @@ from training.models import Run
 _PAGES_ABOUT = {
     Allocation: "release preempt",
     ApiToken: "revoke_api_token",
+    Bill: "bill withdraw_bill",
+    BillAssignment: "delete_bill_assignment",
+    BillExport: "edit_bill_export check_bill_export delete_bill_export",
+    BillPeriod: "reconciliation",
     Budget: "budget edit_budget end_budget",
+    ClosedMonth: "reopen_month",
     CloudAccount: "edit_account sync_account disconnect_account",
     EnrollmentToken: "revoke_enrollment_token",
     Gpu: "gpu allocate_gpu mark_repaired",
+    Hold: "hold approve_hold decline_hold",
     Host: "approve_host retire_host drain restore",
+    IdleRule: "idle_rule edit_idle_rule delete_idle_rule idle_rule_go_live idle_rule_dry_run",
     Instance: "instance assign follow_tags machine_rate start stop terminate withdraw new_command",
     Invitation: "revoke_invitation",
     Launch: "launch cancel_launch",
@@ -39,6 +58,7 @@ _PAGES_ABOUT = {
     Run: "run run_log cancel_run clone_run continue_run",
     Team: "edit_team delete_team",
     UsageEntry: "edit_usage delete_usage",
+    UsageImport: "undo_usage_import",
     User: "edit_user reset_link",
     Webhook: "test_webhook delete_webhook",
 }
@@ -89,5 +109,5 @@ def all_routes(patterns=None, namespace=""):
 def form_pages():
     """The pages that show a form to an admin who is logged in."""
     wanted = r"(new|edit)_\w+|general|invite|test_mail|add_host|assign|machine_rate|change_password"
-    wanted += "|allocate|allocate_gpu|drain"
+    wanted += "|allocate|allocate_gpu|drain|approve_hold"
     return [route for route in all_routes() if re.fullmatch(wanted, route.name)]

@@ -6,7 +6,17 @@ from django.apps import apps
 from django.contrib import admin
 from django.urls import reverse
 
-from billing.models import Budget, LedgerRow, OpeningBalance, UsageEntry
+from billing.models import (
+    BillAssignment,
+    BillExport,
+    Budget,
+    ClosedMonth,
+    Hold,
+    IdleRule,
+    LedgerRow,
+    OpeningBalance,
+    UsageEntry,
+)
 from core import people
 from core.models import ApiToken, AuditEntry, Invitation, Mail, Organisation, Team, User, Webhook
 from fleet.models import (
@@ -41,6 +51,10 @@ OURS = [
     if model._meta.app_label in ("core", "fleet", "billing", "training")
 ]
 NEW = {
+    BillAssignment: {"since": "2026-10-01"},
+    BillExport: {"location": "s3://bills/cur/other"},
+    ClosedMonth: {"month": "2026-01-01"},
+    IdleRule: {"name": "Notebooks"},
     Budget: {"name": "All", "amount": "500"},
     CloudAccount: {"name": "Staging", "regions": "us-east-1, eu-west-1"},
     Discount: {"percent": "5"},
@@ -56,6 +70,8 @@ NEW = {
     Webhook: {"name": "#gpus", "url": "http://127.0.0.1:9/hook"},
 }
 CHANGES = {
+    BillExport: {"region": "eu-west-1"},
+    IdleRule: {"name": "Renamed"},
     Budget: {"amount": "200"},
     LaunchProfile: {"disk_gib": "500"},  # while its account still watches its region
     CloudAccount: {"regions": "eu-west-1"},
@@ -78,9 +94,9 @@ def first(model):
 
 
 def filled_in(model):
-    if model is Run:
-        return NEW[Run] | {"team": first(Team).pk}
-    of_account = model in (Discount, LaunchProfile)
+    if model in (Run, BillAssignment):
+        return NEW[model] | {"team": first(Team).pk}
+    of_account = model in (BillExport, Discount, LaunchProfile)
     return NEW[model] | ({"account": first(CloudAccount).pk} if of_account else {})
 
 
@@ -129,7 +145,7 @@ def test_only_what_people_enter_can_be_added_or_changed_and_nothing_plainly_dele
         return pages.post(url(model, page, row)).status_code != 403
 
     assert {model for model in OURS if opens(model, "add")} == set(NEW)
-    assert {model for model in OURS if opens(model, "change", first(model))} == set(CHANGES)
+    assert {model for model in OURS if opens(model, "change", first(model))} == {*CHANGES, Hold}
     assert [model for model in OURS if opens(model, "delete", first(model))] == []
 
 

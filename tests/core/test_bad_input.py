@@ -8,8 +8,10 @@ from urllib.parse import urlencode
 import pytest
 
 from billing import tick
-from billing.models import MeteringRequest
+from billing.models import BillPeriod, MeteringRequest
+from billing.reports.explorer import Question
 from billing.selection import Selection
+from billing.waste.report import Filters
 from fleet.filters import GpuFilter, InstanceFilter
 from fleet.models import CloudAccount, Instance, LaunchProfile
 from tests.core.forms import values_in
@@ -129,7 +131,8 @@ def test_no_value_in_any_api_field_crashes(sample, api):
 
 def _try_odd_values(api, method, url, fields):
     command = {"instance": Instance.objects.get(provider_id="i-a1").pk, "command": "ls"}
-    known = VALID | {"commands": command, "preview": VALID["launches"]}
+    assign = {"sources": ["opening"], "team": "Research 1", "since": "2026-11-01"}
+    known = VALID | {"commands": command, "preview": VALID["launches"], "assign": assign}
     valid = known.get(url.split("/")[-2], {})
     for field in fields:
         for value in ODD_VALUES:
@@ -144,6 +147,7 @@ def test_no_value_in_any_form_field_crashes(sample, pages):
     typed |= {"account": CloudAccount.objects.get().pk, "since": "now"}
     typed |= {"profile": LaunchProfile.objects.get().pk, "instance_types": "g5.xlarge"}
     typed |= {"region": "us-east-1", "url": VALID["webhooks"]["url"], "command": "ls"}
+    typed |= {"location": VALID["bill-exports"]["location"]}
     typed |= {"run": "eval", "memory_mib": "1000", "team": Run.objects.get().team_id}
     for route in form_pages():
         if route.name.startswith("edit_") and route.name != "edit_user":
@@ -204,6 +208,12 @@ def test_no_value_in_a_query_crashes(sample, pages):
         "/fleet/": [*InstanceFilter.base_filters, "page", "sort"],
         "/spend/ledger/": spend,
         "/spend/": ["month", "day", "by"],
+        "/api/v1/spend/explore/": [*Question.base_fields.keys() - set(spend), "download"],
+        "/api/v1/spend/statements/": ["month", "team", "download"],
+        "/api/v1/spend/unassigned/": ["month"],
+        "/api/v1/waste/": Filters.base_fields,
+        "/api/v1/holds/": ["budget", "status"],
+        f"/spend/bills/months/{BillPeriod.objects.get().pk}/": ["cause", "page"],
         "/budgets/": ["month"],
         "/api/v1/quotes/": ["gpu_model", "instance_type"],
         "/api/v1/quotes/?gpu_model=H100": ["account", "region"],

@@ -8,6 +8,7 @@ from tests.core.routes import all_routes
 from tests.support import sample_data
 
 POST_ONLY = {
+    "check_bill_export",
     "follow_tags",
     "logout",
     "preview_run",
@@ -18,6 +19,7 @@ POST_ONLY = {
     "revoke_invitation",
     "sync_account",
     "test_webhook",
+    "weekly_mail",
     "withdraw",
 }
 # These need a one-time link or the user's own token, and have tests of their own.
@@ -55,8 +57,9 @@ def test_no_page_links_to_what_the_role_may_not_open(sample, page_as, role):
     shown = {route.name: client.get(route.url(), follow=True) for route in PAGES}
     closed = [route.url() for route in PAGES if shown[route.name].status_code == 403]
     assert closed
+    texts = {name: page.getvalue().decode() for name, page in shown.items()}
     dead_ends = [
-        (name, url) for name, page in shown.items() for url in closed if f'href="{url}' in page.text
+        (name, url) for name, text in texts.items() for url in closed if f'href="{url}' in text
     ]
     assert dead_ends == []
 
@@ -69,7 +72,7 @@ def test_a_larger_fleet_takes_no_more_queries_to_operate(sample, pages):
 
     names = "fleet instances health allocations interruptions interruption_banner launches"
     names = [*names.split(), "launch_profiles", "new_launch", "allocate", "accounts", "webhooks"]
-    names += ["runs", "new_run"]
+    names += ["runs", "new_run", "bills", "unassigned", "waste", "idle_rules", "holds", "budgets"]
     few = {name: measure(name) for name in names}
     sample_data.build(2), sample_data.build(3)
     assert [name for name in names if measure(name) > few[name]] == []

@@ -75,6 +75,8 @@ class Stack:
                 return re.sub(r"\$\{(.+?)\}", lambda found: self._values[found[1]], text)
             case {"Fn::Join": [separator, items]}:
                 return separator.join(self._resolve(items))
+            case {"Fn::Select": [index, {"Fn::Split": [separator, text]}]}:
+                return self._resolve(text).split(separator)[index]
             case {"Fn::If": [condition, then, otherwise]}:
                 return self._resolve(then if self._holds(condition) else otherwise)
             case {"Fn::Equals": [left, right]}:

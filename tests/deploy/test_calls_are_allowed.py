@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 import fleet.aws
-from tests.deploy.template import allowed_actions
+from tests.deploy.template import Stack, actions, allowed_actions
 
 NEED_NO_PERMISSION = {"sts:GetCallerIdentity"}
 NEEDED_BY_A_LAUNCH = {"ec2:CreateTags", "iam:PassRole", "iam:CreateServiceLinkedRole"}
@@ -26,6 +26,10 @@ def test_the_operate_policy_adds_exactly_what_operating_needs():
     added = allowed_actions("OperatePolicy") - allowed_actions("ReadOnlyPolicy")
 
     assert added == (calls_in("operations.py") - calls_in("cloud.py")) | NEEDED_BY_A_LAUNCH
+
+
+def test_the_bill_policy_is_exactly_the_calls_that_read_an_export():
+    assert calls_in("buckets.py") == actions(Stack(BillExport="bills/cur").statements("BillPolicy"))
 
 
 def test_the_policy_on_the_page_is_the_templates_without_its_queue():

@@ -131,6 +131,17 @@ def test_instances_reach_only_the_checkpoint_bucket_and_only_if_one_is_named():
     assert reached == ["arn:aws:s3:::models", "arn:aws:s3:::models/*"]
 
 
+def test_only_the_bill_export_that_is_named_can_be_read():
+    stack = Stack(BillExport="bills/cur/report")
+
+    assert {each["Action"]: each["Resource"] for each in stack.statements("BillPolicy")} == {
+        "s3:ListBucket": "arn:aws:s3:::bills",
+        "s3:GetObject": "arn:aws:s3:::bills/cur/report/*",
+    }
+    assert "<BillPolicy>" in stack.resources["Role"]["ManagedPolicyArns"]
+    assert "BillPolicy" not in Stack().resources
+
+
 def test_the_queue_is_encrypted_and_open_only_to_the_rule():
     stack = Stack()
     [statement] = stack.statements("QueuePolicy")

@@ -40,6 +40,7 @@ from fleet.placement import Need
 from fleet.sync import regions
 from fleet.telemetry import inbox
 from fleet.telemetry.protocol import CloudClaim, Enrollment
+from tests.support import sample_finance
 from training import jobs, runs, uploads
 from training.models import Prediction, Run
 from training.protocol import JobStatus, Poll, Stream
@@ -75,6 +76,7 @@ def build(n=1):
     enrollment_token, host, credential = _enroll_hosts(n, team, user)
     _train(n, host, team, user)
     _enter_money(n, team, user)
+    sample_finance.build(n, team, user)
     tick.run()
     alerts.check(timezone.now())
     notifications.notify_new_problems()

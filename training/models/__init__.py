@@ -2,6 +2,7 @@ from training.models.attempts import Attempt, Job, Outcome, Runner
 from training.models.predictions import Prediction
 from training.models.records import LogChunk, ProgressPoint, TimelineEntry
 from training.models.runs import CodeUpload, Priority, Run, RunMarket, RunState
+from training.models.stalls import Stall
 
 __all__ = [
     "Attempt",
@@ -16,6 +17,6 @@ __all__ = [
     "RunMarket",
     "RunState",
     "Runner",
+    "Stall",
     "TimelineEntry",
 ]
-from training.models.stalls import *  # noqa: E402, F403

@@ -26,6 +26,8 @@ from fleet.models import (
     LaunchProfile,
     LaunchState,
     Market,
+    Price,
+    PriceKind,
 )
 from fleet.models.instances import GONE_STATES
 from fleet.pricing.book import PriceBook
@@ -100,7 +102,11 @@ def _default_types(run: Run, profile: LaunchProfile) -> list[str]:
     """The cheapest that have enough GPUs, and a few like it to fall back on."""
     if not run.gpus:
         raise ValidationError("A run with no GPUs launches only the instance types that it names.")
-    book, priced = PriceBook(timezone.now()), list[tuple[int, TypeSpec]]()
+    now, priced = timezone.now(), list[tuple[int, TypeSpec]]()
+    listed = Price.objects.filter(
+        account=profile.account, region=profile.region, kind=PriceKind.ON_DEMAND, since__lte=now
+    )
+    book = PriceBook.of_moment(now, listed.order_by("since"))  # each type's newest wins
     for spec in specs.known().values():
         fits = spec.gpu_count >= run.gpus and is_model(run.gpu_model, spec.gpu_model)
         if fits and spec.architecture == "x86_64":

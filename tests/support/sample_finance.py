@@ -1,0 +1,64 @@
+"""Finance's part of the sample data. Its spend is all in earlier months."""
+
+from datetime import date, timedelta
+from decimal import Decimal
+
+from django.utils import timezone
+
+from billing import ledger
+from billing.bills import posting, storing
+from billing.bills.reading import shapes
+from billing.models import (
+    Bill,
+    BillAssignment,
+    BillExport,
+    Budget,
+    ClosedMonth,
+    Hold,
+    IdleRule,
+    IdleSpell,
+    UsageImport,
+)
+from billing.reports import closing
+from core.periods import midnight
+from fleet.models import Launch
+from training.models import Attempt, Stall
+
+
+def build(n, team, user):
+    now, launch, month = timezone.now(), Launch.objects.get(name=f"sweep-{n}"), date(2026, 6 - n, 1)
+    BillExport.objects.create(account=launch.account, location=f"s3://bills/cur/{n}")
+    BillAssignment.objects.create(account="0", since=month, team=team)
+    _bill(month)
+    closing.close_month(ClosedMonth(month=month), actor=user)
+    UsageImport.objects.create(name="usage.csv", rows=0, cost=0)
+
+    asked = {"kind": "launch", "subject_id": launch.pk, "name": launch.name, "team": team}
+    costs = {"hourly_cost": 1, "expected_cost": 494, "over_by": 94, "message": "It does not fit."}
+    budget = Budget.objects.get(team=team)
+    Hold.objects.create(**asked, **costs, requested_by=user.username, budget=budget)
+
+    rule = IdleRule.objects.create(name=f"Idle {n}", action="stop")
+    times = dict.fromkeys(("idle_since", "noticed_at", "checked_at"), now)
+    machine = launch.instances[0]
+    IdleSpell.objects.create(
+        rule=rule, rule_name=rule.name, instance=machine, dry_run=True, **times
+    )
+    Stall.objects.create(attempt=Attempt.objects.get(run__team=team), started_at=now, ended_at=now)
+
+
+def _bill(month):
+    """One day of a machine that we never saw. No file is read, since most tests build this."""
+    bill = Bill.objects.create(
+        source="upload", files=["bill.csv"], status="imported", format="cur2", due_at=None
+    )
+    bill.chunks.create(part=0, data=b"")
+    amounts, usage = shapes.Amounts(*[Decimal(24)] * 4), shapes.Category.USAGE
+    account = shapes.Account("9", "Lab", midnight(month), midnight(month + timedelta(1)), True)
+    charges = [shapes.Charge("Usage", usage, True, 24, amounts)]
+    what = ("9", "us-east-1", "i-9", False, "g5.xlarge", "on_demand", usage, False)
+    line = shapes.Line("9", month, *what, month, 1, "", "", "", Decimal(24), amounts)
+    periods = [shapes.Period("9", month, "AWS", False, charges, [account])]
+    storing.store(bill, shapes.Delivery("cur2", "USD", periods, [], iter([line])), lambda: None)
+    bill.periods.update(live=True)
+    ledger.switch([posting.stage(month, posting.live_periods())])
