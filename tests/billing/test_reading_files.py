@@ -243,6 +243,12 @@ def test_batches_change_neither_sums_nor_row_numbers(reader, request):
     assert "row 11, column" in reader.refusal([*rows, cur(cost="x")])
 
 
+def test_a_file_that_is_parsed_on_two_threads_still_names_the_right_row(reader):
+    rows = [cur(text="x" * 4000, cost="y" if n == 2500 else "1") for n in range(4000)]
+
+    assert "row 2502, column" in reader.refusal(rows)
+
+
 def test_many_lines_are_summed_in_slices_and_each_still_comes_once(reader, monkeypatch):
     monkeypatch.setattr(results, "SLICE_LINES", 5)
     rows = [cur(resource=f"i-{n}", cost=str(n)) for n in range(8)]

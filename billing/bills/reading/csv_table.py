@@ -17,6 +17,7 @@ from billing.tables.delimited import Header
 from billing.tables.text import BadTable
 
 BLOCK_BYTES = 64 * 2**20
+_BUFFER_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ def blocks_of(engine: Engine, pieces: Iterator[bytes]) -> Generator[_Block, None
     def write(path: Path) -> _Block | None:
         nonlocal rest
         lines = 0
-        path.unlink(missing_ok=True)  # ext4 would flush a file that is truncated and rewritten
-        with path.open("wb") as file:
+        path.touch()
+        with path.open("r+b") as file:  # writing over the last block is quicker than a new file
             for piece in pieces:
                 # A CR at the very end may be half of a CRLF.
                 end = piece.rfind(b"\n") + 1 or piece.rfind(b"\r", 0, -1) + 1
@@ -47,10 +48,10 @@ def blocks_of(engine: Engine, pieces: Iterator[bytes]) -> Generator[_Block, None
                 if len(rest) > limits.MOST_ROW_BYTES:
                     raise BadTable(f"A row is past the limit of {size(limits.MOST_ROW_BYTES)}.")
                 if file.tell() >= BLOCK_BYTES or lines >= batching.BATCH_ROWS:
-                    return _Block(path, lines, file.tell())
+                    return _Block(path, lines, file.truncate())
             file.write(rest)
             lines, rest = lines + bool(rest), b""
-            return _Block(path, lines, file.tell()) if file.tell() else None
+            return _Block(path, lines, file.truncate()) if file.tell() else None
 
     turns = cycle(partial(write, engine.folder / f"block{turn}.csv") for turn in (0, 1))
     coming = engine.start(next(turns))
@@ -87,14 +88,15 @@ class CsvTable:
         columns = ", ".join(f"c{place}: 'VARCHAR'" for place in range(len(self.header.names)))
         # DuckDB drops surplus cells that are null, so no real text may stand for null.
         try:
-            added = self._engine.one(
+            added = self._engine.load(
                 f"""INSERT INTO raw SELECT NULL, {cells}
                 FROM read_csv(?, columns = {{{columns}}}, delim = ?, quote = '"', escape = '"',
                     header = false, auto_detect = false, strict_mode = true,
                     compression = 'none', hive_partitioning = false, nullstr = chr(1),
-                    max_line_size = {limits.MOST_ROW_BYTES}, buffer_size = {4 * 2**20})""",
+                    max_line_size = {limits.MOST_ROW_BYTES}, buffer_size = {_BUFFER_BYTES})""",
                 literally(block.path),
                 self.header.separator,
+                large=block.size > _BUFFER_BYTES,
             )
         except self._engine.Error:
             return False

@@ -14,7 +14,7 @@ from billing.bills.reading.columns import is_bill, lay_out
 from billing.bills.reading.engine import Engine
 from billing.bills.reading.numbering import check_numbering
 from billing.bills.reading.opening import open_table
-from billing.bills.reading.refusals import refusal
+from billing.bills.reading.refusals import RowRefusal, refusal
 from billing.bills.reading.shapes import Delivery, Format, Part, TagKeys
 from billing.bills.reading.sources import Source, find_sources
 from billing.bills.reading.summing import Sums
@@ -56,21 +56,28 @@ def read(
         progress(min(reached, 0.95))
 
     report()
-    with (
-        TemporaryDirectory(dir=scratch, prefix="reading-") as folder,
-        Engine(Path(folder).absolute(), report) as engine,
-    ):
-        try:
-            delivery = _Reader(engine, TagReader(tag_keys), volume_ids, warnings).read(sources)
-        except engine.Overflow:
-            raise ValidationError("The delivery's amounts are too large to add up.") from None
-        except engine.OutOfMemory as error:
-            raise ValidationError(
-                "The delivery needs more memory or temporary space than an import may use. "
-                "Its cells may be far longer than a bill's."
-            ) from error
-        progress(1.0)
-        yield delivery
+    for in_order in (False, True):
+        with (
+            TemporaryDirectory(dir=scratch, prefix="reading-") as folder,
+            Engine(Path(folder).absolute(), report, in_order=in_order) as engine,
+        ):
+            try:
+                reader = _Reader(engine, TagReader(tag_keys), volume_ids, [*warnings])
+                delivery = reader.read(sources)
+            except RowRefusal:
+                if engine.shuffled:
+                    continue  # more slowly, to name the right row
+                raise
+            except engine.Overflow:
+                raise ValidationError("The delivery's amounts are too large to add up.") from None
+            except engine.OutOfMemory as error:
+                raise ValidationError(
+                    "The delivery needs more memory or temporary space than an import may use. "
+                    "Its cells may be far longer than a bill's."
+                ) from error
+            progress(1.0)
+            yield delivery
+            return
 
 
 class _Reader:

@@ -16,17 +16,19 @@ _SETTINGS: dict[str, Any] = {
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
     "enable_external_file_cache": False,
-    "memory_limit": "160MiB",
+    "memory_limit": "240MiB",
     "max_temp_directory_size": "20GiB",
     "threads": 2,
 }
 
 
 class Engine:
-    def __init__(self, folder: Path, report: Callable[[], None]) -> None:
+    def __init__(self, folder: Path, report: Callable[[], None], *, in_order: bool) -> None:
         import duckdb
 
-        self.folder = folder
+        self.folder, self._in_order = folder, in_order
+        self.shuffled = False
+        """Rows were loaded out of order, so their numbers are not to be shown."""
         self.Error, self.OutOfMemory = duckdb.Error, duckdb.OutOfMemoryException
         self.Overflow = duckdb.OutOfRangeException
         self._db = duckdb.connect(config=_SETTINGS | {"temp_directory": str(folder / "spill")})
@@ -67,6 +69,16 @@ class Engine:
 
     def one(self, sql: str, *values: object) -> Any:
         return self.run(sql, *values)[0][0]
+
+    def load(self, sql: str, *values: object, large: bool) -> int:
+        """In so little memory, DuckDB can keep rows in order only by leaving a thread idle."""
+        in_order = self._in_order or not large
+        self.shuffled |= not in_order
+        self._db.execute(f"SET preserve_insertion_order = {in_order}")
+        try:
+            return int(self.one(sql, *values))
+        finally:
+            self._db.execute("RESET preserve_insertion_order")
 
     def stream(self, sql: str) -> Iterator[tuple[Any, ...]]:
         result = self._db.execute(sql)

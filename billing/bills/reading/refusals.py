@@ -5,9 +5,13 @@ from django.core.exceptions import ValidationError
 from billing.tables.text import clean
 
 
+class RowRefusal(ValidationError):
+    """It names a row."""
+
+
 def refusal(file: str, cause: str, *, row: int | None = None, column: str = "") -> ValidationError:
     place = [clean(file)[-200:], f"row {row}" if row else "", column and f"column {column}"]
-    return ValidationError(f"{', '.join(filter(None, place))}: {cause}")
+    return (RowRefusal if row else ValidationError)(f"{', '.join(filter(None, place))}: {cause}")
 
 
 def size(count: int) -> str:
