@@ -5,7 +5,7 @@ from datetime import date, datetime
 
 from django.db.models import Max
 
-from billing.models import BillAccount
+from billing.models import BillAccount, OpeningBalance
 from core.models import Organisation
 from core.periods import midnight
 from fleet.models import RegionSync
@@ -32,3 +32,13 @@ def billed_through(month: date) -> date | None:
     """The last day of the month that a bill covers, for any account."""
     covered = BillAccount.objects.filter(period__live=True, period__month=month)
     return covered.aggregate(day=Max("through"))["day"]
+
+
+def counted_twice(month: date) -> str:
+    """An opening balance names no account, so we cannot tell whether a bill holds it too."""
+    if not OpeningBalance.objects.filter(month=month).exists() or not billed_through(month):
+        return ""
+    return (
+        f"{month:%B} has both a bill and an opening balance. If the balance stands for spend that "
+        "the bill holds, delete it under Entered usage, or that spend counts twice."
+    )

@@ -9,6 +9,7 @@ from datetime import date
 
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery, Sum
 
+from billing.bills.reading.shapes import GPU_TYPE
 from billing.models import DailySpend, Kind, LedgerRow, Posting
 from core import bulk, live, locks
 from core.wakeups import wake
@@ -19,8 +20,10 @@ _PAYER = ("team_id", "purpose", "owner")
 DIMENSIONS = ("day", *_PAYER, "account", "region", "instance_type", "market", "kind", "billed")
 AMOUNTS = ("busy_micros", "idle_micros", "unmeasured_micros", "unpriced_seconds")
 MICROS = F("busy_micros") + F("idle_micros") + F("unmeasured_micros")
-ESTIMATES = Q(billed=False, instance__isnull=False, accrues_from=None)
-"""What a bill can cover."""
+COVERABLE = Q(billed=False, instance__isnull=False, accrues_from=None) & (
+    Q(kind=Kind.DISK) | Q(instance_type__regex=f"^{GPU_TYPE}$")
+)
+"""Estimates of disks, and of time as a type that is among a bill's GPU rows."""
 
 
 def lock() -> None:
@@ -62,7 +65,7 @@ def switch(postings: Sequence[Posting]) -> None:
     old.update(live=False)
     Posting.objects.filter(pk__in=[p.pk for p in postings]).update(live=True, staged_for=None)
     LedgerRow.every.filter(posting__in=postings).update(counts=True)
-    LedgerRow.every.filter(ESTIMATES, day__in=days, counts=False).update(counts=True)
+    LedgerRow.every.filter(billed=False, day__in=days, counts=False).update(counts=True)
     for posting in postings:
         _cover(posting, LedgerRow.every.all())
     _summarise(days)
@@ -78,9 +81,8 @@ def _cover(posting: Posting, rows: QuerySet[LedgerRow]) -> None:
         volume_id=OuterRef("volume_id"),
         posting=posting,
     )
-    # A machine without GPUs is not among a bill's GPU rows, so its estimate stays.
-    gpus = Q(kind=Kind.COMPUTE, account__in=posting.accounts, instance__gpu_count__gt=0)
-    rows.filter(ESTIMATES, gpus | Exists(billed), day=posting.day).update(counts=False)
+    gpus = Q(kind=Kind.COMPUTE, account__in=posting.accounts)
+    rows.filter(COVERABLE, gpus | Exists(billed), day=posting.day).update(counts=False)
 
 
 def update_costs_to_date(instances: Iterable[int | None]) -> None:

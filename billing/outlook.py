@@ -11,7 +11,8 @@ from django.db.models import Min, Q, Sum
 from billing import commitments, forecast
 from billing.forecast import Flow
 from billing.ledger import MICROS
-from billing.models import DailySpend, Kind
+from billing.models import DailySpend, Kind, LedgerRow
+from billing.spend import COVERED
 from core.models import Organisation
 from core.periods import DAY, EPOCH, midnight, month_of, next_month, to_seconds
 from fleet.models import RegionSync, RunningInterval
@@ -53,14 +54,33 @@ class Outlook:
 
     @cached_property
     def _days(self) -> list[tuple[int, str, int | None, str, int]]:
-        """Opening balances say nothing of any day, and disks are counted as they stand now."""
-        rows = DailySpend.objects.filter(
-            day__gte=self._first_day, day__lt=self.now.date(), kind__in=[Kind.COMPUTE, Kind.ENTERED]
+        """Opening balances say nothing of any day, and disks are counted as they stand now.
+
+        Machines go by our estimates, as their rates do. What only a bill knows of may be a one-off
+        fee, so like entered usage it counts only as far as it is a habit.
+        """
+        recent = Q(day__gte=self._first_day, day__lt=self.now.date())
+        recent &= Q(kind__in=[Kind.COMPUTE, Kind.ENTERED])
+        unseen = Q(billed=True, counts=True, instance=None)
+        estimated, beside = (
+            rows.filter(recent).values_list("day", "kind", "billed", "team", "purpose")
+            for rows in (
+                DailySpend.objects.filter(billed=False),
+                LedgerRow.every.filter(COVERED | unseen),
+            )
         )
-        sums = rows.values_list("day", "kind", "team", "purpose").annotate(micros=Sum(MICROS))
+        sums = estimated.annotate(micros=Sum(MICROS)).union(
+            beside.annotate(micros=Sum(MICROS)), all=True
+        )
         return [
-            ((day - EPOCH.date()).days, kind, team_id, purpose, int(micros))
-            for day, kind, team_id, purpose, micros in sums
+            (
+                (day - EPOCH.date()).days,
+                Kind.ENTERED if billed else kind,
+                team_id,
+                purpose,
+                int(micros),
+            )
+            for day, kind, billed, team_id, purpose, micros in sums
         ]
 
     @cached_property

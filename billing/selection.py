@@ -6,9 +6,10 @@ from typing import Any
 
 from django import forms
 from django.core.exceptions import ValidationError
-from django.db.models import F, Min, Q, QuerySet
+from django.db.models import Min, Q, QuerySet
 from django.utils import timezone
 
+from billing.ledger import MICROS
 from billing.models import Kind, LedgerRow
 from billing.reports.dimensions import DIMENSIONS, NONE
 from billing.reports.period import PRESETS, Period, around, preset
@@ -184,10 +185,9 @@ class Selection(_FromTo):
         rows = rows.filter(self.where(), begun, day__lt=self.end)
         if activity := self.chosen.get("activity"):
             rows = rows.filter(~Q(**{f"{activity}_micros": 0}) | accruing)
-        size = F("busy_micros") + F("idle_micros") + F("unmeasured_micros")
         # By id only at the last, because it changes whenever a row is metered again.
         order = ("instance", "volume_id", "run", "usage_entry", "opening_balance", "id")
-        return rows.select_related("team", "instance").order_by("-day", size.desc(), *order)
+        return rows.select_related("team", "instance").order_by("-day", MICROS.desc(), *order)
 
     def total_of(self, row: LedgerRow) -> Total:
         return of_row(row, self.first, self.end, self.now)

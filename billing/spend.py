@@ -118,17 +118,21 @@ def between(
     detailed: bool = False,
     monthly: bool = False,
     covered: bool = False,
+    as_estimated: bool = False,
 ) -> Spend:
     """From `first` up to, but not including, `end`.
 
     `by` and `where` name the summaries' dimensions or, if `detailed`, any of a ledger row's.
     `monthly` gives far fewer lines, whose "day" is the first of their month. `covered` reads the
-    estimates that bills stand in for, and nothing that counts.
+    estimates that bills stand in for, and nothing that counts. `as_estimated` reads as if there
+    were no bills.
     """
     where, labels = where or Q(), [*(name for name in by if name not in _ALWAYS), "billed"]
     number = BigIntegerField()
     rows = LedgerRow.every.filter(COVERED) if covered else LedgerRow.objects.all()
-    source = rows.filter(accrues_from=None) if detailed or covered else DailySpend.objects.all()
+    rows = LedgerRow.every.filter(billed=False) if as_estimated else rows
+    summarised = not (detailed or covered or as_estimated)
+    source = DailySpend.objects.all() if summarised else rows.filter(accrues_from=None)
     closed = source.filter(where, day__gte=first, day__lt=end)
     dated = closed.annotate(start=TruncMonth("day") if monthly else F("day"))
     summed = dated.values_list("start", *labels).annotate(

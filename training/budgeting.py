@@ -142,7 +142,7 @@ def admitted_work(now: datetime) -> Iterator[Work]:
     for attempt in Attempt.objects.filter(run__in=[run.pk for run in runs if not run.ended]):
         attempts[attempt.run_id].append(attempt)
     capped = [run for run in runs if run.max_cost and attempts[run.pk]]
-    spent = {pk: cost.total for pk, cost in costs.of_each(capped).items()} if capped else {}
+    spent = costs.against_caps(capped) if capped else {}
     for run in runs:
         own, total = attempts[run.pk], spent.get(run.pk)
         at_work, price = bool(own and not own[-1].ended_at), last_price(run)

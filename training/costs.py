@@ -54,6 +54,15 @@ def of_each(runs: Iterable[Run]) -> dict[int, Cost]:
     }
 
 
+def against_caps(runs: Iterable[Run]) -> dict[int, spend.Total]:
+    """By id, as we estimated it. A bill can add a share of fees, which must not stop a run."""
+    labels = {run.pk: run.label for run in runs}
+    where, now = Q(run__in=labels.values()), timezone.now()
+    found = spend.between(date.min, date.max, now, by=["run"], where=where, as_estimated=True)
+    totals = found.by("run")
+    return {pk: totals.get(label, spend.Total()) for pk, label in labels.items()}
+
+
 def _ledger(where: Q) -> spend.Spend:
     by = ["run", "price_source"]
     return spend.between(date.min, date.max, timezone.now(), by=by, where=where, detailed=True)

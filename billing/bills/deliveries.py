@@ -29,6 +29,7 @@ TOO_LARGE = (
 _CHUNK_BYTES = 4 * 1024**2
 # An upload that is still being stored after this long was cut off.
 _STORED_WITHIN = timedelta(hours=1)
+_SENT_TWICE_WITHIN = timedelta(minutes=2)
 
 
 def printable(name: str) -> str:
@@ -65,7 +66,12 @@ def upload(files: Sequence[UploadedFile], *, actor: audit.Actor) -> tuple[Bill, 
     digest = digest_of(file.open("rb") for file in files)
     with transaction.atomic():
         locks.hold_until_commit("bills")
-        coming = Bill.objects.filter(status__in=["queued", "importing"], digest=digest)
+        arriving = Q(
+            status=Bill.Status.RECEIVING, submitted_at__gt=timezone.now() - _SENT_TWICE_WITHIN
+        )
+        coming = Bill.objects.filter(
+            arriving | Q(status__in=["queued", "importing"]), digest=digest
+        )
         if same := coming.first() or in_force(digest):
             return same, False
         bill = Bill.objects.create(
@@ -99,11 +105,6 @@ def write_out(bill: Bill, folder: Path, keep_alive: Callable[[], None]) -> Itera
                 file.write(BillChunk.objects.get(pk=pk).data)
                 keep_alive()
         yield Part(name, path)
-
-
-def drop_files(bill: Bill) -> None:
-    for pk in list(bill.chunks.values_list("pk", flat=True)):
-        BillChunk.objects.filter(pk=pk).delete()
 
 
 @transaction.atomic

@@ -36,6 +36,8 @@ def save_export(export: BillExport, *, actor: audit.Actor) -> None:
 
 
 def check_now(export: BillExport) -> None:
+    """Deliveries that failed are tried again, since their cause may have been put right."""
+    export.bills.filter(status=Bill.Status.FAILED).update(manifest=None)
     BillExport.objects.filter(pk=export.pk).update(due_at=timezone.now())
     wake("billing.check_export", export.pk)
 

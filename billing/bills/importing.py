@@ -76,7 +76,6 @@ class _Import:
                 self._fail(_cause_of(error))
                 if not isinstance(error, Exception):
                     raise
-            deliveries.drop_files(self.bill)
             wake("billing.post_bills")
         return Bill.objects.get(pk=self.bill.pk)
 
@@ -90,7 +89,6 @@ class _Import:
         if same := deliveries.in_force(digest):
             if bill.manifest:  # so that the export does not fetch it again
                 Bill.objects.filter(pk=same.pk).update(export=bill.export, manifest=bill.manifest)
-            deliveries.drop_files(bill)
             bill.delete()
             return same
         organisation = Organisation.get()

@@ -11,6 +11,7 @@ from billing.bills.variances import Difference, Estimate, Line, explain
 from billing.metering.rules import Payer
 from billing.models import Kind
 from core.money import split
+from fleet.models import Market
 
 
 class Billed(NamedTuple):
@@ -123,6 +124,8 @@ def _machine(estimate: Estimate) -> _Subject:
 
 def _alike(line: Line, of_type: Sequence[Estimate], named: set[str]) -> list[Estimate]:
     """Running time goes to machines that have no line of their own. Fees go to all."""
+    if line.market == Market.CAPACITY_BLOCK:  # its fee may fall on a day before it runs
+        return [] if line.team else [e for e in of_type if e.market == line.market]
     found = [e for e in of_type if line.category != Category.USAGE or e.resource not in named]
     if not found and not line.resource:
         found = list(of_type)

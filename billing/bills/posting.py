@@ -13,7 +13,7 @@ from functools import cache
 from operator import attrgetter
 
 from django.db import transaction
-from django.db.models import F, Q, QuerySet
+from django.db.models import F, QuerySet
 from django.utils import timezone
 
 from billing import ledger
@@ -24,9 +24,9 @@ from billing.models import (
     Bill,
     BillAccount,
     BillAssignment,
+    BillChunk,
     BillLine,
     BillPeriod,
-    Kind,
     LedgerRow,
     Posting,
     Variance,
@@ -34,7 +34,7 @@ from billing.models import (
 from core import bulk, teams
 from core.periods import days, midnight
 from core.wakeups import wake
-from fleet.models import Discount, RunningInterval
+from fleet.models import Assignment, Discount, RunningInterval
 from fleet.models.instances import PriceSource
 
 _WORK_FOR_S = 20
@@ -76,22 +76,24 @@ def stage(day: date, periods: Collection[int], bill: Bill | None = None) -> Post
 
 
 def _load(day: date, periods: Collection[int]) -> matching.Day:
-    billable = Q(kind=Kind.DISK) | Q(instance__gpu_count__gt=0)
-    rows = LedgerRow.every.filter(ledger.ESTIMATES, billable, day=day).exclude(account="")
+    rows = LedgerRow.every.filter(ledger.COVERABLE, day=day).exclude(account="")
     # Not by id, which changes with each metering and would move a remainder's micro-dollar.
     rows = rows.order_by("instance", "volume_id", "stopped", "run", "team", "purpose", "owner")
     covers = BillAccount.objects.filter(period__in=periods, first_day__lte=day, through__gte=day)
     assignments = list(BillAssignment.objects.filter(since__lte=day))
+    lines = BillLine.objects.filter(period__in=periods, day=day).order_by("id")
+    owners = _owners(day, lines)
     team_named, purpose_named = cache(teams.team_named), cache(teams.purpose_named)
 
     def payer_of(line: Line) -> Payer:
         team, purpose, owner = team_named(line.team), purpose_named(line.purpose), line.owner
+        if not team and (known := owners.get(line.resource)) and known.team_id:
+            return known
         for rule in () if team else assignments:
             if (rule.account, rule.instance_type) == (line.account, line.instance_type):
                 return Payer(rule.team_id, rule.purpose or purpose, rule.owner or owner)
         return Payer(team.pk if team else None, purpose, owner)
 
-    lines = BillLine.objects.filter(period__in=periods, day=day).order_by("id")
     estimates = rows.annotate(provider_id=F("instance__provider_id"))
     return matching.Day(
         lines=list(map(Line._make, lines.values_list(*Line._fields))),
@@ -101,6 +103,15 @@ def _load(day: date, periods: Collection[int]) -> matching.Day:
         covering=dict(covers.values_list("account", "period")),
         payer_of=payer_of,
     )
+
+
+def _owners(day: date, lines: QuerySet[BillLine]) -> dict[str, Payer]:
+    """By the cloud's id. A machine that we know can be billed for a day when we did not see it."""
+    begun = Assignment.objects.filter(
+        since__lt=midnight(day + timedelta(1)), instance__provider_id__in=lines.values("resource")
+    )
+    payers = begun.order_by("id").values_list("instance__provider_id", "team", "purpose", "owner")
+    return {resource: Payer(*payer) for resource, *payer in payers}
 
 
 def _discounts(day: date) -> dict[str, Fraction]:
@@ -137,6 +148,9 @@ def _clear_away() -> None:
     importing = Bill.objects.filter(status=Bill.Status.IMPORTING)
     for posting in Posting.objects.filter(live=False).exclude(staged_for__in=importing):
         posting.delete()
+    over = BillChunk.objects.filter(bill__due_at=None)
+    for pk in list(over.values_list("pk", flat=True)):
+        BillChunk.objects.filter(pk=pk).delete()
     drop_lines(BillPeriod.objects.filter(live=False).exclude(bill__in=importing))
 
 

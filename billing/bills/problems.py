@@ -22,7 +22,9 @@ def troubled_exports() -> Iterator[attention.Item]:
     if not exports:
         return
     recent = Bill.objects.filter(
-        export__isnull=False, finished_at__gt=timezone.now() - _FAILURE_SHOWN_FOR
+        export__isnull=False,
+        manifest__isnull=False,
+        finished_at__gt=timezone.now() - _FAILURE_SHOWN_FOR,
     )
     newest = {(b.export_id, b.manifest and b.manifest["month"]): b for b in recent.order_by("id")}
     for bill in newest.values():

@@ -8,8 +8,9 @@ from django.core.exceptions import ValidationError
 from django.db.models import BigIntegerField, F, QuerySet, Sum
 from django.db.models.functions import Abs, Cast
 
+from billing import coverage
 from billing.bills.reading.shapes import Category, Charge
-from billing.models import BillPeriod, OpeningBalance, Variance
+from billing.models import Bill, BillPeriod, Variance
 from billing.models.bills import Charges
 from core.money import to_dollars
 
@@ -34,6 +35,7 @@ STEPS = {
     "tax": ("Tax", ""),
     "invoice": ("Invoice total", "Billed, net of discounts and credits, with tax."),
 }
+_ENOUGH_HOURS = Decimal("0.8")
 _TOTALS = ("estimate", "in_budgets", "invoice")
 _SUMMED = ("estimate", *Variance.CAUSES, "disks_billed", "estimated_seconds", "billed_seconds")
 
@@ -111,9 +113,20 @@ def by_machine(period: BillPeriod, cause: str = "") -> QuerySet[Variance, Any]:
 
 
 def doubts(period: BillPeriod) -> list[str]:
-    if OpeningBalance.objects.filter(month=period.month).exists():
-        return [
-            f"{period.month:%B} has an opening balance. If it stands for spend that this bill "
-            "holds, delete it under Entered usage, or that spend counts twice."
-        ]
-    return []
+    """What may be wrong with the month's figures, now that this bill is in force."""
+    found = [coverage.counted_twice(period.month)]
+    hours = {"seen": Sum("estimated_seconds"), "billed": Sum("billed_seconds")}
+    by_day = _in_force(period).values_list("posting__day").annotate(**hours)
+    if short := sorted(day for day, seen, billed in by_day if billed < seen * _ENOUGH_HOURS):
+        first, more = f"{short[0].day} {short[0]:%B}", len(short) - 1
+        found.append(
+            f"On {first}{f' and {more} later day' + 's' * (more > 1) if more else ''}, the bill "
+            "has far fewer GPU hours than we saw, and its figures stand in for ours. If it was "
+            "written before then, or lacks a part, import the whole of a newer delivery."
+        )
+    return [doubt for doubt in found if doubt]
+
+
+def warnings_of(bill: Bill) -> list[str]:
+    in_force = [period for period in bill.periods.all() if period.live]
+    return list(dict.fromkeys([*bill.warnings, *(d for p in in_force for d in doubts(p))]))

@@ -86,7 +86,8 @@ def upload(request: Request) -> HttpResponse:
 @requires(Can.MANAGE_MONEY)
 def bill(request: Request, pk: int) -> HttpResponse:
     shown = get_object_or_404(Bill.objects.prefetch_related("periods__accounts"), pk=pk)
-    return render(request, "bills/bill.html", {"bill": shown, "charges": shown.charges})
+    context = {"bill": shown, "charges": shown.charges, "warnings": reconciling.warnings_of(shown)}
+    return render(request, "bills/bill.html", context)
 
 
 @requires(Can.MANAGE_MONEY)

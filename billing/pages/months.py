@@ -15,6 +15,7 @@ def context(month: date) -> dict[str, Any]:
         "later_month": f"{next_month(month):%Y-%m}" if month < this_month() else "",
         "is_this_month": month == this_month(),
         "billed_through": coverage.billed_through(month),
+        "counted_twice": coverage.counted_twice(month),
         "gaps": coverage.gaps(month),
         "has_opening_balance": OpeningBalance.objects.filter(month=month).exists(),
     }

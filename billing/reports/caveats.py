@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from datetime import date, datetime
 
 from billing import accounts, coverage
-from billing.models import BillAccount, DailySpend, MeteringRequest, OpeningBalance
-from billing.models.bills import TOTALS_ONLY
+from billing.models import BillAccount, DailySpend, MeteringRequest, OpeningBalance, Posting
 from core.periods import midnight, next_month
 
 
@@ -15,6 +14,8 @@ def of_month(month: date, now: datetime) -> Iterator[str]:
         yield f"{month:%B} has not ended, so its figures are still growing."
     elif MeteringRequest.objects.filter(since__lt=midnight(end)).exists():
         yield "The meter has yet to apply a late change."
+    if Posting.objects.filter(live=True, stale=True, day__gte=month, day__lt=end).exists():
+        yield "A late change has yet to be applied to the billed cost."
     if gaps := coverage.gaps(month):
         began = ", and ".join(f"on {_day(gap.watched_since)} for {gap.what}" for gap in gaps)
         missing = "Machines that were gone by then are missing."
@@ -23,6 +24,8 @@ def of_month(month: date, now: datetime) -> Iterator[str]:
         elif billed := coverage.billed_through(month):
             missing = f"The bill fills in the accounts that it covers, through {_day(billed)}."
         yield f"Only part of {month:%B} was watched. Watching began {began}. {missing}"
+    if twice := coverage.counted_twice(month):
+        yield twice
     if waiting := _accounts_without_a_final_bill(month):
         more = f" and {len(waiting) - 5} more" if len(waiting) > 5 else ""
         yield f"There is no final bill yet for {', '.join(waiting[:5])}{more}."
@@ -35,9 +38,7 @@ def unpriced(seconds: int) -> list[str]:
 
 def _accounts_without_a_final_bill(month: date) -> list[str]:
     days = DailySpend.objects.filter(day__gte=month, day__lt=next_month(month))
-    final = BillAccount.objects.filter(
-        period__month=month, period__live=True, period__final=True
-    ).exclude(period__bill__format__in=TOTALS_ONLY)
+    final = BillAccount.objects.filter(period__month=month, period__live=True, period__final=True)
     waiting = days.exclude(account="").exclude(account__in=final.values("account"))
     names = accounts.names()
     return sorted(names.get(id, id) for id in waiting.values_list("account", flat=True).distinct())

@@ -92,3 +92,18 @@ def test_a_delivery_that_is_not_whole_is_never_imported(bucket, api):
     publish(bucket.put_parts(DATA, 100, 200))
     bucket.look()
     assert bucket.import_queued() == [("imported", "300")]
+
+
+def test_a_delivery_that_failed_is_tried_again_only_when_someone_asks(bucket, api):
+    manifest = json.dumps({"reportKeys": bucket.put_parts(LEGACY, "free")})
+    bucket.put(f"{LEGACY}/report-Manifest.json", manifest)
+    for _ in range(2):
+        bucket.look()
+        assert bucket.import_queued() == [("failed", None)]
+
+    bucket.put_parts(LEGACY, 4)
+    bucket.put(f"{LEGACY}/report-Manifest.json", manifest)
+    api.post(f"/api/v1/bill-exports/{BillExport.objects.get().pk}/check/")
+    bucket.look()
+
+    assert bucket.import_queued() == [("imported", "4"), ("failed", None)]

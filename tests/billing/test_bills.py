@@ -11,9 +11,15 @@ from django.core.management import CommandError, call_command
 from billing import ledger
 from billing.bills import importing, posting
 from billing.models import Bill, BillChunk, BillLine, LedgerRow
-from fleet.models import Instance
 from tests.billing.sample_bills import bridge, by_team, cur, row, upload
 from tests.support.fake_aws import Crash
+
+CPU_TYPE = {
+    "InstanceType": "t3.large",
+    "VCpuInfo": {"DefaultVCpus": 2},
+    "MemoryInfo": {"SizeInMiB": 8192},
+    "ProcessorInfo": {"SupportedArchitectures": ["x86_64"]},
+}
 
 
 @pytest.fixture
@@ -166,12 +172,58 @@ def test_only_the_disks_that_the_bill_names_lose_their_estimates(world):
     }
 
 
-def test_a_machine_without_gpus_keeps_its_estimate(world, machines):
-    Instance.objects.filter(provider_id=machines[1]).update(gpu_count=0)
+def test_a_resized_machine_is_billed_for_its_gpu_days_and_estimated_for_the_others(world):
+    world.aws.price("g5.xlarge", "1"), world.aws.price("t3.large", "0.5")
+    world.aws.types["t3.large"] = CPU_TYPE
+    world.go_to(2026, 11, 11)
+    machine = world.aws.launch(tags={"team": "Vision"})
+    world.sync()
+    world.go_to(2026, 11, 12)
+    world.aws.stop(machine)
+    world.sync()
+    world.aws.instances[machine]["InstanceType"] = "t3.large"
+    world.aws.start(machine)
+    world.sync()
+    world.go_to(2026, 11, 14)
+    world.sync()
 
-    upload(world, cur(*two_days(machines[:1])))
+    upload(world, cur(row(11, 20, resource=machine), row(12, 12, "BoxUsage:t3.large")))
 
-    assert by_team(world) == {"Vision": 76, "Speech": 84}
+    assert by_team(world) == {"Vision": 20 + 24}
+
+
+def test_a_capacity_blocks_fee_is_neither_charged_to_other_machines_nor_forecast(world, machines):
+    world.post("budgets", name="All", amount="100000", emails=[])
+
+    def still_to_come():
+        [budget] = world.get("budgets/")["results"]
+        return Decimal(budget["forecast"]) - Decimal(budget["spent"])
+
+    before = still_to_come()
+    fee = row(11, 30000, "CapacityBlockFee:g5.xlarge", kind="Fee", span=1)
+    upload(world, cur(*two_days(machines), fee))
+
+    assert by_team(world) == {"Vision": 76, "Speech": 76, "Unassigned": 30000}
+    assert still_to_come() == before
+
+
+def test_a_known_machine_pays_for_the_days_before_we_saw_it(world, machines, pages):
+    world.post("opening-balances", month="2026-11", amount="20")
+
+    bill = upload(world, cur(row(3, 20, resource=machines[0]), *two_days(machines)))
+
+    assert by_team(world) == {"Vision": 96, "Speech": 76, "Unassigned": 20}
+    for url in (f"/spend/bills/{bill['id']}/", "/spend/statements/?month=2026-11", "/budgets/"):
+        assert "or that spend counts twice" in pages.get(url).text, url
+
+
+def test_a_day_with_far_fewer_hours_than_we_saw_is_named(world, machines):
+    cut_off = [row(12, 5, resource=one, hours=5) for one in machines]
+
+    bill = upload(world, cur(*two_days(machines)[:2], *cut_off))
+
+    [warning] = world.get(f"reconciliations/{bill['periods'][0]['id']}/")["warnings"]
+    assert warning.startswith("On 12 November, the bill has far fewer GPU hours than we saw")
 
 
 def test_a_late_change_of_owner_splits_the_billed_cost_again(world, machines):

@@ -1,3 +1,6 @@
+from datetime import date
+
+from billing.models import LedgerRow
 from training.models import Attempt
 from training.scheduling import scheduler
 
@@ -83,6 +86,17 @@ def test_at_its_dollar_cap_it_saves_and_stops(runs, inbox):
     assert (shown["state"], shown["cost"]) == ("cancelled", "2.000000")
     assert shown["reason"] == "It reached its cap of $2.00. Its last checkpoint is at step 123."
     assert [message["Subject"] for message in inbox()] == [f"The run {run} stopped at its cap"]
+
+
+def test_fees_that_a_bill_shares_out_do_not_count_towards_its_dollar_cap(runs):
+    box = runs.host(rate="36")
+    run = runs.start(max_cost="2")
+    fee = {"kind": "compute", "billed": True, "unmeasured_micros": 50_000_000}
+    LedgerRow.objects.create(day=date(2026, 11, 9), run=str(run), **fee)
+
+    runs.work(60)
+
+    assert (box.job.want, runs.get(run)["cost"]) == ("run", "50.600000")
 
 
 def test_the_hours_cap_counts_every_attempt_and_no_waiting(runs):

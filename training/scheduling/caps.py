@@ -18,7 +18,7 @@ def nearest(run: Run, now: datetime) -> Cap:
     used = sum(attempt.seconds(now) for attempt in run.attempts.all())
     seconds, kind = float(run.max_hours) * 3600 - used, Run.Stop.HOURS
     if run.max_cost:
-        spent = costs.of(run).total
+        spent = costs.against_caps([run])[run.pk]
         left = to_micros(run.max_cost) - spent.micros
         if left <= 0 or (spent.hourly and left * 3600 / spent.hourly < seconds):
             seconds, kind = left * 3600 / (spent.hourly or 1), Run.Stop.COST

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from billing.bills.reading.regions import aws_region
-from billing.bills.reading.shapes import Category
+from billing.bills.reading.shapes import GPU_TYPE, Category
 from billing.tables.text import key
 
 
@@ -70,14 +70,13 @@ _FOCUS_TYPES = {
 }
 KNOWN_TYPES = {key(name): name for name in (*_CUR_TYPES, *_FOCUS_TYPES)}
 
-_TYPE = r"(?:p|g|gr)[0-9][a-z0-9-]*\.(?:[0-9]*x?large|metal)"
 _GPU_USAGE = re.compile(
     r"(?:(?:^|-)(?P<use>boxusage|spotusage|dedicatedusage|heavyusage|unusedbox|unusedded"
-    rf"|capacityblockfee):|[:-](?P<ml>ml\.))(?P<type>{_TYPE})$"
+    rf"|capacityblockfee):|[:-](?P<ml>ml\.))(?P<type>{GPU_TYPE})$"
 )
 _GPU_DESCRIPTION = re.compile(
-    rf"(?:^| )(?:({_TYPE}) (?:instance hour|.*spot instance-hour|reserved instance applied)"
-    rf"|(ml\.{_TYPE})\b)"
+    rf"(?:^| )(?:({GPU_TYPE}) (?:instance hour|.*spot instance-hour|reserved instance applied)"
+    rf"|(ml\.{GPU_TYPE})\b)"
 )
 _AZURE_GPU = re.compile(
     r"Virtual Machines N[CDVG](?:.*? - (N.*?)(?: Spot| Low Priority)?(?: - |$))?"

@@ -7,6 +7,9 @@ from decimal import Decimal
 from enum import StrEnum
 from pathlib import Path
 
+GPU_TYPE = r"(?:p|g|gr)[0-9][a-z0-9-]*\.(?:[0-9]*x?large|metal)"
+"""The EC2 instance types whose rows are GPU rows."""
+
 
 class Format(StrEnum):
     CUR_LEGACY = "cur_legacy"

@@ -8,7 +8,7 @@ from django.core.management import BaseCommand, CommandError
 from django.db import OperationalError
 
 from billing.api.bills import BillSerializer
-from billing.bills import importing, posting
+from billing.bills import importing, posting, reconciling
 from billing.models import Bill
 from core.money import format_usd
 from gpuledger import server
@@ -43,6 +43,8 @@ class Command(BaseCommand):
             self.stdout.write(json.dumps(BillSerializer(bill).data, indent=2))
         else:
             self._describe(bill)
+        for warning in reconciling.warnings_of(bill):
+            self.stderr.write(warning)
 
     def _show(self, percent: int) -> None:
         self.stderr.write(f"\r[{'#' * (percent // 4):<25}] {percent}%", str, ending="")
@@ -51,17 +53,12 @@ class Command(BaseCommand):
         self.stdout.write(f"{bill} is imported, as {bill.get_format_display()}.")
         for period in bill.periods.all():
             charges = period.charges
-            amounts = {
-                "billed": charges.amounts.net_billed,
-                "amortized": charges.amounts.net_amortized,
-                "credits": charges.credits,
-            }
+            amounts = {"billed": charges.amounts.net_billed}
             if not bill.totals_only:
+                amounts |= {"amortized": charges.amounts.net_amortized, "credits": charges.credits}
                 amounts["billed for GPUs"] = charges.gpu.amounts.net_billed
             said = ", ".join(f"{name} {format_usd(amount)}" for name, amount in amounts.items())
             self.stdout.write(f"{period}: {charges.rows:,} rows, {said}")
-        for warning in bill.warnings:
-            self.stderr.write(warning)
 
 
 def _check_readable(path: Path) -> None:
