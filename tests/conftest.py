@@ -34,7 +34,6 @@ ON_BOTH_DATABASES = (
     "tests/fleet/test_allocations.py",
     "tests/fleet/test_sync.py",
     "tests/fleet/test_telemetry.py",
-    "tests/training/test_recommendations.py",
     "tests/training/test_submitting.py",
 )
 

@@ -108,12 +108,14 @@ def refused(route, response):
     return response.status_code in (401, 403) or "/login/?next=" in location
 
 
-def walk(client, may):
+def walk(client, may, only=""):
     """Each request whose outcome is not what `may(route, allowed)` says."""
     wrong, cookies = [], {name: morsel.value for name, morsel in client.cookies.items()}
     for route in all_routes():
         in_admin_site = route.name.startswith("admin:")
         read, write = (ADMIN, ADMIN) if in_admin_site else RULES[route.name]
+        if not route.name.startswith(only):
+            continue
         if in_admin_site and may(route, ADMIN):
             continue  # what an admin may do there depends on the model: see test_admin_site.py
         writes = ["POST"] if in_admin_site or route.is_page else ["POST", "PUT", "PATCH", "DELETE"]
@@ -146,7 +148,8 @@ def test_an_api_token_reaches_what_its_role_may_and_no_page(sample, user_with, r
     def may(route, allowed):
         return (role if route.name.startswith("api:") else "nobody") in allowed
 
-    assert walk(bearer(token), may) == []
+    # If no page takes an admin's token, none takes a lesser one.
+    assert walk(bearer(token), may, only="" if role == "admin" else "api:") == []
 
 
 @pytest.mark.parametrize("who", ["nobody", "enrolment token", "agent"])

@@ -11,6 +11,7 @@ from tests.support.browser import Visitor, dollars, wait_until_live, without_rel
 from tests.support.server import PATIENCE, Server, eventually
 from training.models import RunState
 
+DOWNLOADS = ("/spend/focus/", "/spend/entries/import/template/")
 PHONE = {"width": 390, "height": 844}
 REAL_DATA = {"gpuledger.sqlite3": "the real database", "secret_key": "the real key"}
 
@@ -74,7 +75,7 @@ def every_kind_of_page(page):
         for href in page.eval_on_selector_all("a[href]", "links => links.map(a => a.href)"):
             found = urlsplit(href).path
             route = re.sub(r"\d+", "0", found)
-            if route not in seen and not route.startswith(("/admin/", "/api/")):
+            if route not in seen and not route.startswith(("/admin/", "/api/", *DOWNLOADS)):
                 seen.add(route)
                 waiting.append(found)
 

@@ -53,10 +53,10 @@ def test_a_bad_setting_is_named_in_one_line_that_shows_no_password(server, name,
     assert "hunter2" not in line
 
 
-def test_an_empty_secret_key_file_is_explained(server):
-    server.home.mkdir()
-    (server.home / "secret_key").touch()
-    assert "secret_key is empty" in server.run("check").stderr
+def test_an_empty_secret_key_file_is_explained(empty):
+    empty.home.mkdir()
+    (empty.home / "secret_key").touch()
+    assert "secret_key is empty" in empty.run("check").stderr
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from datetime import date, timedelta
 from decimal import Decimal
 
+from django.db import transaction
 from django.utils import timezone
 
 from billing import ledger
@@ -47,6 +48,7 @@ def build(n, team, user):
     Stall.objects.create(attempt=Attempt.objects.get(run__team=team), started_at=now, ended_at=now)
 
 
+@transaction.atomic
 def _bill(month):
     """One day of a machine that we never saw. No file is read, since most tests build this."""
     bill = Bill.objects.create(
