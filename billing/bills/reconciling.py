@@ -30,7 +30,7 @@ STEPS = {
     "pending": ("GPU days not yet complete", "Our estimate still applies on these."),
     "other_services": ("Everything else", "The rest of the bill, amortized."),
     "other_discounts": ("Discounts on the rest", "With those that name no usage."),
-    "timing": ("Commitment payments", "Paid this month, less what is amortized into it."),
+    "timing": ("Timing of payments", "Paid this month, less what is amortized into it."),
     "credits": ("Credits and refunds", ""),
     "tax": ("Tax", ""),
     "invoice": ("Invoice total", "Billed, net of discounts and credits, with tax."),

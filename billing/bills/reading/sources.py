@@ -1,6 +1,5 @@
 """The tables in a delivery's files. Packing is recognised by content, and undone as a stream."""
 
-import gzip
 import zipfile
 import zlib
 from collections.abc import Callable, Generator, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, cast
 
 from django.core.exceptions import ValidationError
+from isal import igzip, isal_zlib
 
 from billing.bills.reading import limits
 from billing.bills.reading.refusals import refusal, size
@@ -19,7 +19,8 @@ from billing.tables.text import BadTable
 
 _PIECE = 2**20
 _GZIP, _ZIP = b"\x1f\x8b", b"PK"
-_DAMAGE = (EOFError, OSError, UnicodeError, NotImplementedError, zlib.error, zipfile.BadZipFile)
+_UNPACKING = (zlib.error, isal_zlib.error, zipfile.BadZipFile)
+_DAMAGE = (EOFError, OSError, UnicodeError, NotImplementedError, *_UNPACKING)
 
 
 @dataclass
@@ -54,7 +55,8 @@ class Source:
                     stored = stack.enter_context(archive.open(self.member))
                 stream = stored
                 if stored.read(2) == _GZIP:
-                    stream = cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=stored)))
+                    unpacking = igzip.GzipFile(fileobj=stored)  # three times as fast as gzip's
+                    stream = cast(IO[bytes], stack.enter_context(unpacking))
                 stored.seek(0)
                 length = self.member.file_size if self.member else self.size
                 while piece := stream.read(_PIECE):

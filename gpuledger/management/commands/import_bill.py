@@ -6,6 +6,7 @@ from typing import Any
 from django.core.exceptions import ValidationError
 from django.core.management import BaseCommand, CommandError
 from django.db import OperationalError
+from django.template.defaultfilters import pluralize
 
 from billing.api.bills import BillSerializer
 from billing.bills import importing, posting, reconciling
@@ -58,7 +59,7 @@ class Command(BaseCommand):
                 amounts |= {"amortized": charges.amounts.net_amortized, "credits": charges.credits}
                 amounts["billed for GPUs"] = charges.gpu.amounts.net_billed
             said = ", ".join(f"{name} {format_usd(amount)}" for name, amount in amounts.items())
-            self.stdout.write(f"{period}: {charges.rows:,} rows, {said}")
+            self.stdout.write(f"{period}: {charges.rows:,} row{pluralize(charges.rows)}, {said}")
 
 
 def _check_readable(path: Path) -> None:
