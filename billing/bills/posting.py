@@ -111,7 +111,7 @@ def _owners(day: date, lines: QuerySet[BillLine]) -> dict[str, Payer]:
         since__lt=midnight(day + timedelta(1)), instance__provider_id__in=lines.values("resource")
     )
     payers = begun.order_by("id").values_list("instance__provider_id", "team", "purpose", "owner")
-    return {resource: Payer(*payer) for resource, *payer in payers}
+    return {resource: Payer(team, purpose, owner) for resource, team, purpose, owner in payers}
 
 
 def _discounts(day: date) -> dict[str, Fraction]:

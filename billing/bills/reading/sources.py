@@ -19,8 +19,10 @@ from billing.tables.text import BadTable
 
 _PIECE = 2**20
 _GZIP, _ZIP = b"\x1f\x8b", b"PK"
-_UNPACKING = (zlib.error, isal_zlib.error, zipfile.BadZipFile)
-_DAMAGE = (EOFError, OSError, UnicodeError, NotImplementedError, *_UNPACKING)
+_DAMAGE: tuple[type[Exception], ...] = (
+    *(EOFError, OSError, UnicodeError, NotImplementedError),
+    *(zlib.error, isal_zlib.error, zipfile.BadZipFile),
+)
 
 
 @dataclass
