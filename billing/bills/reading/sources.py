@@ -19,9 +19,10 @@ from billing.tables.text import BadTable
 
 _PIECE = 2**20
 _GZIP, _ZIP = b"\x1f\x8b", b"PK"
+_IsalError = cast(type[Exception], isal_zlib.error)  # its stubs call it an instance
 _DAMAGE: tuple[type[Exception], ...] = (
     *(EOFError, OSError, UnicodeError, NotImplementedError),
-    *(zlib.error, isal_zlib.error, zipfile.BadZipFile),
+    *(zlib.error, _IsalError, zipfile.BadZipFile),
 )
 
 
