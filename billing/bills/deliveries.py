@@ -32,8 +32,12 @@ _STORED_WITHIN = timedelta(hours=1)
 _SENT_TWICE_WITHIN = timedelta(minutes=2)
 
 
-def printable(name: str) -> str:
-    return "".join(c if c.isprintable() else "?" for c in name)[-255:]
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else "?" for char in text)
+
+
+def file_name(name: str) -> str:
+    return printable(name)[-255:]
 
 
 def digest_of(files: Iterable[IO[bytes]]) -> str:
@@ -77,7 +81,7 @@ def upload(files: Sequence[UploadedFile], *, actor: audit.Actor) -> tuple[Bill, 
         bill = Bill.objects.create(
             source=Bill.Source.UPLOAD,
             status=Bill.Status.RECEIVING,
-            files=[printable(file.name or "") for file in files],
+            files=[file_name(file.name or "") for file in files],
             digest=digest,
             submitted_by=actor.username if actor else "",
             due_at=timezone.now() + _STORED_WITHIN,

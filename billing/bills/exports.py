@@ -104,7 +104,7 @@ def _check_size(manifest: StoredFile, parts: list[StoredFile]) -> None:
 def _queue(export: BillExport, month: str, manifest: StoredFile, parts: list[StoredFile]) -> None:
     bill = export.bills.create(
         source=Bill.Source.EXPORT,
-        files=[deliveries.printable(part.key.rpartition("/")[2]) for part in parts],
+        files=[deliveries.file_name(part.key.rpartition("/")[2]) for part in parts],
         manifest={
             "month": month,
             "key": manifest.key,
@@ -149,4 +149,4 @@ def _place(export: BillExport) -> tuple[str, str]:
 
 def _words(error: Exception) -> str:
     said = " ".join(error.messages) if isinstance(error, ValidationError) else str(error)
-    return "".join(char if char.isprintable() else "?" for char in said)[:1000]
+    return deliveries.printable(said)[:1000]

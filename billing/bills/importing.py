@@ -41,7 +41,7 @@ def import_queued(bill_id: int) -> None:
 def import_files(paths: Sequence[Path], watch: Progress | None = None) -> Bill:
     """Import here and now. The bill says whether it failed."""
     deliveries.check_count(paths)
-    parts = [Part(deliveries.printable(path.name), path) for path in paths]
+    parts = [Part(deliveries.file_name(path.name), path) for path in paths]
     with transaction.atomic():
         bill = Bill.objects.create(source=Bill.Source.COMMAND, files=[p.name for p in parts])
         lease = leases.take(Bill, bill.pk)
@@ -137,8 +137,9 @@ class _Import:
 
     def _go_live(self, new: list[BillPeriod], warnings: list[str]) -> bool:
         """Returns False if another import or a withdrawal has changed what it was staged beside."""
+        unmeterable = set[int]()
         # An open row from a meter that has been down could not be covered.
-        while new and meter.meter_batch(unmeterable := set[int]()) and not unmeterable:
+        while new and meter.meter_batch(unmeterable) and not unmeterable:
             self._report(80)
         assumed = posting.live_periods()
         old, remarks = storing.replaced_by(new)

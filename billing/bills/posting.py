@@ -38,7 +38,7 @@ from fleet.models import Assignment, Discount, RunningInterval
 from fleet.models.instances import PriceSource
 
 _WORK_FOR_S = 20
-_ROWS_A_WRITE = 5000
+_LINES_A_DELETE = 5000
 _DIFFERENCE = [field.name for field in fields(Difference)]
 
 
@@ -156,5 +156,5 @@ def _clear_away() -> None:
 
 def drop_lines(periods: QuerySet[BillPeriod]) -> None:
     lines = BillLine.objects.filter(period__in=periods)
-    while some := list(lines.values_list("pk", flat=True)[:_ROWS_A_WRITE]):
+    while some := list(lines.values_list("pk", flat=True)[:_LINES_A_DELETE]):
         BillLine.objects.filter(pk__in=some).delete()

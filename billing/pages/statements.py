@@ -11,18 +11,19 @@ from django.utils import timezone
 from billing.models import ClosedMonth, StatementLine
 from billing.pages import months
 from billing.reports import closing, focus, lines, statements
-from billing.reports.dimensions import NONE
+from billing.reports.dimensions import DIMENSIONS, NONE
 from billing.reports.statements import Chargeback, Statement
 from billing.selection import Selection, month_or_this
 from core.access import Can
 from core.models import Team
 from core.models.organisation import UNASSIGNED
-from core.pages.base import Form, Request, confirm_page, form_page, requires
+from core.pages.base import NoFields, Request, confirm_page, form_page, requires
 from core.pages.tags import link
 from core.periods import previous_month, this_month
 
 # Each with its name for none.
-_SUMMED_BY = {"purpose": UNASSIGNED, "owner": "No owner", "run": "No run", "machine": ""}
+_SUMMED_BY = {name: DIMENSIONS[name].none.name for name in ("purpose", "owner", "run")}
+_SUMMED_BY["machine"] = ""
 _MOST_SUMS = 7
 
 
@@ -91,10 +92,6 @@ def _ledger_of(line: StatementLine, team: str) -> str:
     return link("ledger", payer | machine, month=month, team=team, run=line.run or NONE)
 
 
-class _Confirmation(Form, forms.Form):
-    pass
-
-
 @requires(Can.MANAGE_MONEY)
 def close_month(request: Request) -> HttpResponse:
     text = request.GET.get("month")
@@ -110,7 +107,7 @@ def close_month(request: Request) -> HttpResponse:
 
     return form_page(
         request,
-        _Confirmation,
+        NoFields,
         save,
         title=f"Close {closed}?",
         submit=f"Close {closed.month:%B}",

@@ -112,7 +112,7 @@ def show_refusal(form: forms.BaseForm, error: ValidationError) -> None:
         form.add_error(name if name in form.fields else None, ValidationError(problems))
 
 
-class _NoFields(Form, forms.Form):
+class NoFields(Form, forms.Form):
     pass
 
 
@@ -133,7 +133,7 @@ def confirm_page(
 
     context = {"intro": consequence, "danger": danger}
     return form_page(
-        request, _NoFields, save, title=title, submit=submit, back=back, context=context
+        request, NoFields, save, title=title, submit=submit, back=back, context=context
     )
 
 
