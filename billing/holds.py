@@ -64,8 +64,8 @@ def close(hold: Hold, status: HoldStatus | None = None) -> None:
 
 def release(hold: Hold, why: str) -> Verdict:
     close(hold, HoldStatus.RELEASED)
-    # A run ends by itself. A machine that comes up days after it was asked for would sit there.
-    if hold.kind != RequestKind.RUN:
+    # Runs and pools end their own machines. Any other that comes up days late would sit there.
+    if hold.kind not in (RequestKind.RUN, RequestKind.POOL):
         about = (f"hold:{hold.pk}", f"{hold} is no longer held", why, hold.subject_url)
         notifications.notify(
             [attention.Item(*about, owner=hold.requested_by, team_id=hold.team_id)]

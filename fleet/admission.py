@@ -20,6 +20,7 @@ class RequestKind(models.TextChoices):
     RUN = "run"
     LAUNCH = "launch"
     START = "start"
+    POOL = "pool", "Growth of a pool"
 
 
 class Share(NamedTuple):
@@ -34,7 +35,7 @@ class Share(NamedTuple):
 class Ask:
     kind: RequestKind
     subject_id: int
-    """Of the run, the launch or the instance. 0 in a preview."""
+    """Of the run, the launch, the instance or the pool. 0 in a preview."""
     name: str
     requested_by: str
     team_id: int | None

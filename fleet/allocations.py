@@ -41,8 +41,9 @@ def allocate(
     now = timezone.now().replace(microsecond=0)
     gpus = Gpu.objects.in_fleet().with_state(now).exclude(host__instance=None)
     gpus = gpus.filter(Q(host=host) if host else Q(), Q(uuid__in=gpu_uuids) if gpu_uuids else Q())
-    if actor:  # a run's own machines end with it, so they are not for anyone else
+    if actor:  # runs and pools end their machines, so those are not for anyone else
         gpus = gpus.exclude(host__instance__attempt__launch__run__gt="")
+        gpus = gpus.exclude(host__instance__attempt__launch__for_pool__gt=0)
     if actor and not access.allows(actor, access.Can.ADMINISTER):
         gpus = gpus.filter(Q(host__instance__team=team) | Q(host__instance__team=None))
     usable = gpus.filter(state__in=WORKING_STATES, suspect="", host__drained_at=None)

@@ -32,6 +32,7 @@ from fleet.api import (
     launches,
     quotes,
 )
+from training import wiring_planning, wiring_pools
 from training.api import agents as job_agents
 from training.api import recommendations, runs, uploads
 
@@ -90,6 +91,8 @@ for prefix, resource in {
     "usage-imports": usage_import.UsageImports,
     "users": people.Users,
     "webhooks": notifications.Webhooks,
+    **wiring_pools.RESOURCES,
+    **wiring_planning.RESOURCES,
 }.items():
     router.register(prefix, resource, basename=prefix)
 
@@ -119,5 +122,7 @@ urlpatterns = [
     path("agent/notices/", agents.Notices.as_view(), name="notices"),
     path("agent/jobs/", job_agents.Jobs.as_view(), name="jobs"),
     path("agent/jobs/<slug:key>/code/", job_agents.Code.as_view(), name="job_code"),
+    *wiring_pools.API,
+    *wiring_planning.API,
     re_path("", Missing.as_view(), name="missing"),
 ]

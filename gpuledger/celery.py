@@ -24,6 +24,7 @@ _TASKS = {
         "fleet.sweep_machines",
         "core.notify_problems",
         "training.schedule",
+        "training.tend_pools",
     ],
     "mail": ["core.deliver_mail"],
     "cloud": [
@@ -43,6 +44,7 @@ _TASKS = {
         "fleet.expire_samples",
         "core.expire",
         "training.expire_uploads",
+        "training.expire_pool_records",
     ],
 }
 QUEUES = tuple(_TASKS)
@@ -56,6 +58,7 @@ _SECONDS_BETWEEN = {
     "billing.review_idle": 30,
     "billing.weekly_mail": 600,
     "training.schedule": 2,
+    "training.tend_pools": 3,
     "fleet.ingest": 5,
     "fleet.wake_due": 2,
     "fleet.sweep_machines": 15,
@@ -65,6 +68,7 @@ _SECONDS_BETWEEN = {
     "fleet.expire_samples": 600,
     "core.expire": 86400,
     "training.expire_uploads": 3600,
+    "training.expire_pool_records": 3600,
 }
 
 

@@ -67,6 +67,14 @@ def admit(run: Run, price: Price) -> bool:
     return run.is_admitted and not run.ended
 
 
+def allows(run: Run, price: Price) -> bool:
+    """Before others are put out for it. Only if a budget objects is it held, or let through."""
+    if run.is_admitted:
+        return True
+    objects = run.held_since or ((verdict := preview(run, price)) and verdict.held)
+    return admit(run, price) if objects else True
+
+
 def _ask(run: Run, price: Price) -> Ask:
     return Ask(
         kind=RequestKind.RUN,

@@ -1,5 +1,6 @@
 """Answering an agent's poll: store how its jobs stand, and say how they should."""
 
+import json
 from datetime import datetime, timedelta
 
 from django.db import transaction
@@ -11,6 +12,7 @@ from core.wakeups import wake
 from fleet.models import Host, HostStatus
 from training import lifecycle, logs, progress, secrets
 from training.models import Job, Outcome, Run, Runner
+from training.planning import planner
 from training.protocol import JobStatus, Order, Orders, Poll, Spec, Stream
 
 # Most polls are from idle hosts, and need not each be a write.
@@ -140,6 +142,7 @@ class _Exchange:
         assert first.host.instance
         address = first.host.runner.address or first.host.instance.private_address
         job.offered = True
+        plan = {"GPULEDGER_PLAN": json.dumps(planner.for_job(run))} if run.plan else {}
         return Spec(
             run_id=run.pk,
             run_name=run.name,
@@ -149,7 +152,7 @@ class _Exchange:
             git_url=run.git_url,
             git_ref=run.git_ref,
             upload_sha256=run.upload.sha256 if run.upload else "",
-            env=run.env,
+            env=run.env | plan,
             secrets=unsealed,
             gpu_uuids=list(
                 job.allocations.order_by("gpu__index").values_list("gpu__uuid", flat=True)

@@ -57,7 +57,8 @@ def end(run: Run, state: str, reason: str) -> None:
     """Its machines are ended next. That may take a while, and the run pays until it is done."""
     move(run, state, reason)
     run.ended_at, run.waiting_since, run.deadline = timezone.now(), None, None
-    run.save(update_fields=["ended_at", "waiting_since", "deadline"])
+    run.queued_for = None
+    run.save(update_fields=["ended_at", "waiting_since", "deadline", "queued_for"])
     note(run, f"{run.get_state_display()}. {reason}".strip(), warning=state == RunState.FAILED)
     hasten(run)
     _tell_owner(run)

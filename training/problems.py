@@ -1,4 +1,4 @@
-"""Runs' entries in the "Needs attention" list."""
+"""Runs' and pools' entries in the "Needs attention" list."""
 
 from collections.abc import Iterator
 from datetime import timedelta
@@ -10,17 +10,19 @@ from django.utils import timezone
 from core.attention import AT_ONCE, Item
 from core.money import format_usd
 from training import costs
-from training.models import Run, RunState
+from training.models import Pool, Run, RunKind, RunState
 
 _WAITED_LONG = timedelta(minutes=30)
 _FAILURE_SHOWN_FOR = timedelta(hours=12)
+_STANDING_BY = Q(kind=RunKind.INFERENCE, pool__isnull=False, queued_for__isnull=False)
 
 
 def troubled_runs() -> Iterator[Item]:
     now = timezone.now()
     troubled = Run.objects.filter(
         Q(state=RunState.RUNNING, stalled_since__isnull=False)
-        | Q(waiting_since__lt=now - _WAITED_LONG)
+        | (Q(waiting_since__lt=now - _WAITED_LONG) & ~_STANDING_BY)
+        | Q(start_by__lt=now, state__in=[RunState.QUEUED, RunState.LAUNCHING])
         | Q(state=RunState.FAILED, ended_at__gt=now - _FAILURE_SHOWN_FOR)
     )
     runs = list(troubled.annotate(tries=Count("attempts")))
@@ -38,8 +40,19 @@ def troubled_runs() -> Iterator[Item]:
                 "show 100% GPU use."
             )
             yield Item(f"{key}:stalled", f"The run {run} has stalled", detail, urgent=True, **about)
+        elif run.is_fresh and run.start_by and run.start_by < now:
+            title = f"The run {run} has missed its start deadline"
+            yield Item(f"{key}:late", title, run.reason, urgent=True, **about)
         elif run.waiting_since:
             yield Item(f"{key}:waiting", f"The run {run} is still waiting", run.reason, **about)
         else:
             about["notify_after"] = None  # its end was mailed
             yield Item(f"{key}:failed", f"The run {run} failed", run.reason, **about)
+
+
+def stuck_pools() -> Iterator[Item]:
+    """One that a budget holds is listed with that budget."""
+    for pool in Pool.objects.current().exclude(obstacle="").filter(held_since=None):
+        title = f"The pool {pool} cannot reach its size"
+        link = pool.get_absolute_url()
+        yield Item(f"pool:{pool.pk}:stuck", title, pool.obstacle, link, team_id=pool.team_id)

@@ -16,10 +16,11 @@ from training.protocol import Event
 
 _MOST_METRICS = 50
 _MOST_WARNINGS = 100
+_MOST_HELPERS = 12
 _POINTS_AN_ATTEMPT = 600
 _STALLED_AFTER_STEPS = 10
 _RUN_FIELDS = ["step", "total_steps", "metrics", "checkpoint_step", "checkpoint_at"]
-_RUN_FIELDS += ["checkpoint_path", "checkpoint_host"]
+_RUN_FIELDS += ["checkpoint_path", "checkpoint_host", "helpers"]
 _ATTEMPT_FIELDS = ["resumed_step", "resumed_at", "step", "stepped_at", "step_seconds", "phase"]
 _decoder = msgspec.json.Decoder(Event)
 
@@ -32,8 +33,12 @@ def record(job: Job, lines: str, when: Callable[[int], datetime], hidden: list[s
         at, text = when(event.time), secrets.mask(event.text, hidden)
         if event.kind == "warning":
             _warn(run, text)
+        elif event.kind == "queue" and event.depth is not None:
+            job.queue_depth, job.queue_depth_at = event.depth, at
         elif job.node_rank:
             continue
+        elif event.kind == "status":
+            _status(run, text[:100], event, at, hidden)
         elif event.kind == "step":
             event.metrics = {secrets.mask(name, hidden): v for name, v in event.metrics.items()}
             points.append(_step(attempt, event, at))
@@ -68,6 +73,17 @@ def _warn(run: Run, text: str) -> None:
     warnings = run.timeline.filter(level=TimelineEntry.Level.WARNING)
     if text and warnings.count() < _MOST_WARNINGS and not warnings.filter(text=text).exists():
         lifecycle.note(run, text, warning=True)
+
+
+def _status(run: Run, name: str, event: Event, at: datetime, hidden: list[str]) -> None:
+    """As lists, because JSON objects lose their order on PostgreSQL."""
+    figures = [
+        [secrets.mask(label, hidden), secrets.mask(v, hidden) if isinstance(v, str) else v]
+        for label, v in event.status.items()
+    ]
+    helpers = {helper["name"]: helper for helper in run.helpers}
+    helpers[name] = {"name": name, "at": at.isoformat(), "status": figures}
+    run.helpers = list(helpers.values())[:_MOST_HELPERS]
 
 
 def _reach(attempt: Attempt, step: int, at: datetime) -> None:

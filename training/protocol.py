@@ -114,7 +114,7 @@ class Event(Struct):
     """What `gpuledger_torch` tells of a job. Users' code can write these: bad ones are skipped."""
 
     kind: Text
-    """`resumed`, `step`, `phase`, `checkpoint` (it is durable) or `warning`."""
+    """`resumed`, `step`, `phase`, `checkpoint` (it is durable), `warning`, `status` or `queue`."""
     time: Milliseconds
     step: Step = 0
     total: Step | None = None
@@ -123,5 +123,9 @@ class Event(Struct):
     metrics: Annotated[dict[Text, float | None], Meta(max_length=50)] = {}
     """None is not a finite number."""
     text: Message = ""
-    """A phase's name (empty when it ends), a checkpoint's place, or a warning."""
+    """A phase's name (empty when it ends), a checkpoint's place, a warning, or a helper's name."""
     size_mib: Count | None = None
+    status: Annotated[dict[Text, Text | float | int | bool | None], Meta(max_length=20)] = {}
+    """A helper's, by labels for people."""
+    depth: Annotated[int, Meta(ge=0, le=10**12)] | None = None
+    """The requests that wait in a serving job, on this node."""

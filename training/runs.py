@@ -1,8 +1,6 @@
 """Submitting, cloning and cancelling runs, for the pages, the API and the admin site alike."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from decimal import Decimal
+from collections.abc import Mapping
 from secrets import token_hex
 from typing import Any
 
@@ -13,28 +11,15 @@ from django.utils import timezone
 from core import access, audit, live, locks, teams
 from core.models import User
 from fleet import specs
-from fleet.admission import Verdict
 from fleet.launching import requests
-from fleet.models import Launch
-from training import budgeting, lifecycle, secrets
-from training.models import Run, RunMarket, RunState
+from training import budgeting, lifecycle, previews, secrets
+from training.models import Pool, Run, RunMarket, RunState
+from training.planning.planner import Planner, memory_needed
+from training.previews import Preview
 from training.recommending import asking
-from training.scheduling import choosing, machines, placing, watching
+from training.scheduling import choosing, quotas, watching
 
-_STARTS_NOW = "It would start now, "
-
-
-@dataclass(frozen=True)
-class Preview:
-    """What would happen to a run that was submitted now."""
-
-    outlook: str
-    hourly_cost: Decimal | None
-    """Of the machines that it would launch. None if it would launch none, or they are unpriced."""
-    warnings: list[str]
-    price: budgeting.Price | None = None
-    """Of the place that it would get, now or once that is free."""
-    budget_check: Verdict | None = None
+_MAY_BE_SPOT = (RunMarket.AUTO, RunMarket.SPOT)
 
 
 def may_see_inside(user: Any, run: Run) -> bool:
@@ -50,6 +35,8 @@ def check(run: Run, secret_values: Mapping[str, str], *, actor: User) -> None:
     """Raises ValidationError or PermissionDenied for a run that must not be accepted."""
     # A browser sends CRLF, and a shell would take the CR as part of the last word.
     run.command, run.setup = (text.replace("\r\n", "\n") for text in (run.command, run.setup))
+    if run.market_by_policy:  # it has been checked before
+        run.market = RunMarket.AUTO
     run.clean_fields(exclude=[field.name for field in Run._meta.fields if not field.editable])
     access.check_operates(actor, run.team_id)
     run.user, run.owner = actor, actor.username
@@ -60,6 +47,11 @@ def check(run: Run, secret_values: Mapping[str, str], *, actor: User) -> None:
     _check_workload(run)
     if run.resume_from:
         _check_resuming(run, actor)
+    quotas.check(run)
+    if run.pool:
+        _check_pool(run, run.pool)
+    Planner(timezone.now()).update(run)
+    _check_plan(run)
 
 
 def _check_code(run: Run, actor: User) -> None:
@@ -74,10 +66,12 @@ def _check_code(run: Run, actor: User) -> None:
 
 
 def _check_machines(run: Run, actor: User) -> None:
-    if run.on_demand_fallback and run.market != RunMarket.SPOT:
+    if run.on_demand_fallback and run.market not in _MAY_BE_SPOT:
         raise ValidationError({"on_demand_fallback": "This is for runs on spot only."})
     if run.gpu_model and not run.gpus:
         raise ValidationError({"gpu_model": "A run with no GPUs has no GPU model."})
+    if run.required_gpu_memory_mb and not run.gpus:
+        raise ValidationError({"required_gpu_memory_mb": "A run with no GPUs has no GPU memory."})
     if run.profile:
         requests.check_granted(run.profile, run.team, actor)
     known = specs.known()
@@ -91,6 +85,33 @@ def _check_machines(run: Run, actor: User) -> None:
         else:
             continue
         raise ValidationError({"instance_types": f"{name} {problem}."})
+
+
+def _check_pool(run: Run, pool: Pool) -> None:
+    if pool.deleted_at:
+        raise ValidationError({"pool": f"The pool {pool} has been deleted."})
+    if not pool.is_open_to(run.team_id):
+        raise ValidationError({"pool": f"The pool {pool} is only for {pool.team}."})
+    if pool.is_cloud and run.market not in (RunMarket.AUTO, pool.market):
+        market = pool.get_market_display().lower()
+        raise ValidationError({"market": f"The pool {pool} is {market}. Leave the market to it."})
+
+
+def _check_plan(run: Run) -> None:
+    if run.pool and not run.plan["pool_id"] and run.pool.is_cloud:
+        off = run.pool.is_spot and not run.plan["use_spot"]
+        why = "Spot is turned off." if off else "Its machines are too small, or of another kind."
+        raise ValidationError({"pool": f"The pool {run.pool} cannot take this run. {why}"})
+    known, needed = specs.known(), memory_needed(run)
+    for name in run.instance_types:
+        if (has := known[name].gpu_memory_mib) and has < needed:
+            problem = f"{name} has {has:,} MiB on each GPU, and the run needs {needed:,}."
+            raise ValidationError({"instance_types": problem})
+
+
+def _check_deadline(run: Run) -> None:
+    if run.start_by and run.start_by <= timezone.now():
+        raise ValidationError({"start_by": "That time has passed. Choose one in the future."})
 
 
 def _check_workload(run: Run) -> None:
@@ -125,54 +146,8 @@ def _check_resuming(run: Run, actor: User) -> None:
 
 def preview(run: Run, secret_values: Mapping[str, str], *, actor: User) -> Preview:
     check(run, secret_values, actor=actor)
-    found = _where_it_would_go(run, actor)
-    if not found.price or not (verdict := budgeting.preview(run, found.price)):
-        return found
-    outlook = found.outlook
-    if verdict.held and outlook.startswith(_STARTS_NOW):
-        outlook = f"Once its budget allows, it would start {outlook.removeprefix(_STARTS_NOW)}"
-    return replace(found, outlook=outlook, budget_check=verdict)
-
-
-def _where_it_would_go(run: Run, actor: User) -> Preview:
-    now = timezone.now()
-    need, hosts = placing.need_of(run, now), placing.survey(now)
-    choice = choosing.choose(need, hosts)
-
-    def on_hosts(outlook: str) -> Preview:
-        seats = choice.seats or choosing.once_free(need, hosts)
-        price = budgeting.price_of_seats(seats) if seats else None
-        return Preview(outlook, None, list(_warnings(run, None)), price)
-
-    if choice.seats:
-        where = ", ".join(seat.machine.name for seat in choice.seats)
-        return on_hosts(f"{_STARTS_NOW}on {where}.")
-    if run.market == RunMarket.EXISTING or not choice.may_launch:
-        return on_hosts(f"It would wait. {choice.why_not}")
-    try:
-        launch = machines.plan(run, run.nodes)
-        found = requests.check(launch, actor=actor)
-    except ValidationError as refusal:
-        why = f"{choice.why_not} It cannot launch machines. {' '.join(refusal.messages)}"
-        return on_hosts(f"It would wait. {why}")
-    first = found.first_choice
-    market = launch.get_market_display().lower()
-    outlook = f"No host has room, so it would launch {run.nodes} × {first.instance_type}, {market}."
-    warnings = [*_warnings(run, launch), *found.warnings]
-    price = budgeting.price_of_launch(run, found, run.nodes)
-    return Preview(outlook, found.hourly_cost, warnings, price)
-
-
-def _warnings(run: Run, launch: Launch | None) -> Iterator[str]:
-    if run.checkpoint_place or (launch and launch.profile and launch.profile.checkpoint_place):
-        return
-    if launch:
-        yield (
-            "It has no checkpoint place, so its checkpoints are lost with its machines: when AWS "
-            "interrupts them, and when it ends. Give an s3:// address."
-        )
-    elif run.nodes > 1:
-        yield "It has no checkpoint place that all its nodes can read, so it could not resume."
+    _check_deadline(run)
+    return previews.of(run, actor)
 
 
 @transaction.atomic
@@ -185,7 +160,8 @@ def submit(run: Run, secret_values: Mapping[str, str], *, actor: User) -> Run:
         if any(getattr(earlier, name) != getattr(run, name) for name in asked):
             raise ValidationError({"request_id": f"It was used for another run, {earlier}."})
         return earlier
-    warnings = _where_it_would_go(run, actor).warnings
+    _check_deadline(run)
+    warnings = previews.warnings_for(run, actor)
     run.purpose = teams.purpose_named(run.purpose)
     secrets.seal(run, secret_values)
     run.waiting_since, run.reason = timezone.now(), "Looking for a place."
@@ -212,7 +188,13 @@ def cloned(source: Run, changes: Mapping[str, Any], *, actor: User) -> dict[str,
         fields |= {"upload": None, "git_url": "", "git_ref": ""}
     if changes.get("command", source.command) != source.command:
         fields["workload"] = None  # it may no longer be true
-    if changes.get("market", RunMarket.SPOT) != RunMarket.SPOT:
+    if source.market_by_policy:
+        fields["market"] = RunMarket.AUTO
+    if source.start_by and source.start_by <= timezone.now():
+        fields["start_by"] = None
+    if source.pool and source.pool.deleted_at:
+        fields["pool"] = None
+    if changes.get("market", RunMarket.SPOT) not in _MAY_BE_SPOT:
         fields["on_demand_fallback"] = False
     return fields | dict(changes)
 

@@ -2,6 +2,7 @@ from celery import shared_task
 
 from core.wakeups import awake, wake
 from training import uploads
+from training.pools import tending
 from training.scheduling import scheduler
 
 
@@ -15,3 +16,14 @@ def schedule() -> None:
 @shared_task(name="training.expire_uploads")
 def expire_uploads() -> None:
     uploads.expire()
+
+
+@shared_task(name="training.tend_pools")
+def tend_pools() -> None:
+    awake("training.tend_pools")
+    tending.tend_due()
+
+
+@shared_task(name="training.expire_pool_records")
+def expire_pool_records() -> None:
+    tending.expire()

@@ -7,6 +7,8 @@ from core.models import Team
 from core.money import DollarField
 from fleet.admission import RequestKind
 
+_SUBJECTS: dict[str, str] = {RequestKind.START: "start of", RequestKind.POOL: "growth of the pool"}
+
 
 class HoldStatus(models.TextChoices):
     HELD = "held"
@@ -29,7 +31,7 @@ class Hold(models.Model):
     """A request that a budget held back. Its figures are those of the last time that it asked."""
 
     kind = models.CharField(max_length=10, choices=RequestKind)
-    subject_id = models.BigIntegerField(help_text="The id of the run, the launch or the instance.")
+    subject_id = models.BigIntegerField(help_text="The id of the run, launch, instance or pool.")
     name = models.CharField(max_length=256)
     requested_by = models.CharField(max_length=150)
     team = models.ForeignKey(Team, models.PROTECT, null=True, related_name="+")
@@ -69,7 +71,7 @@ class Hold(models.Model):
 
     @property
     def subject(self) -> str:
-        return f"{'start of' if self.kind == RequestKind.START else self.kind} {self.name}"
+        return f"{_SUBJECTS.get(self.kind, self.kind)} {self.name}"
 
     @property
     def subject_url(self) -> str:

@@ -23,7 +23,7 @@ class OrganisationSerializer(Serializer):
     class Meta:
         model = Organisation
         fields = ["id", "name", "team_tag_keys", "purpose_tag_keys", "owner_tag_keys"]
-        fields += ["installation_id", "watching_since"]
+        fields += ["time_zone", "installation_id", "watching_since"]
 
 
 class OrganisationView(generics.RetrieveUpdateAPIView[Organisation]):

@@ -1,5 +1,7 @@
 import uuid
+from functools import cache
 from typing import Any
+from zoneinfo import ZoneInfo, available_timezones
 
 from django.core.exceptions import ValidationError
 from django.db import models
@@ -28,10 +30,26 @@ def _owner_keys() -> list[str]:
     return ["owner"]
 
 
+@cache
+def _time_zones() -> frozenset[str]:
+    return frozenset(available_timezones() - {"localtime", "Factory"})
+
+
+def validate_time_zone(name: str) -> None:
+    if name not in _time_zones():
+        raise ValidationError("Give a time zone by its IANA name, such as Europe/Berlin.")
+
+
 class Organisation(models.Model):
     """The one row of settings that admins change on a page."""
 
     name = models.CharField(max_length=NAME_LENGTH, default="Organisation", validators=[one_line])
+    time_zone = models.CharField(
+        max_length=60,
+        default="UTC",
+        validators=[validate_time_zone],
+        help_text="For off-peak hours, such as Europe/Berlin. Spend and budgets stay in UTC.",
+    )
     team_tag_keys = ListField(
         default=_team_keys,
         blank=True,
@@ -53,6 +71,10 @@ class Organisation(models.Model):
     @classmethod
     def get(cls) -> "Organisation":
         return cls.objects.get_or_create(id=1)[0]
+
+    @property
+    def zone(self) -> ZoneInfo:
+        return ZoneInfo(self.time_zone)
 
 
 class _Label(models.Model):

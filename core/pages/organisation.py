@@ -22,7 +22,7 @@ def settings_home(request: Request) -> HttpResponse:
 class OrganisationForm(Form, forms.ModelForm[Organisation]):
     class Meta:
         model = Organisation
-        fields = ["name", "team_tag_keys", "purpose_tag_keys", "owner_tag_keys"]
+        fields = ["name", "time_zone", "team_tag_keys", "purpose_tag_keys", "owner_tag_keys"]
 
 
 @requires(Can.ADMINISTER)

@@ -256,7 +256,7 @@ class _Step:
             token=EnrollmentToken().issue(seed=str(launch.key)),
             instance_type=spec.name,
             mig_profile=launch.mig_profile if spec.mig_slices else "",
-            for_a_run=bool(launch.run),
+            for_a_run=launch.takes_runs,
         )
         return Order(
             token=attempt.token,
@@ -274,7 +274,7 @@ class _Step:
             spot=attempt.market == Market.SPOT,
             stop_on_interruption=launch.on_interruption == "stop",
             max_price=launch.max_price,
-            ends_on_shutdown=bool(launch.run),
+            ends_on_shutdown=launch.takes_runs,
         )
 
     def _adopt(self, attempt: LaunchAttempt, seen: CloudInstance) -> float:

@@ -46,13 +46,14 @@ def check_granted(profile: LaunchProfile, team: Team | None, actor: User) -> Non
         raise PermissionDenied(f"The launch profile {profile} is not granted to {team}.")
 
 
-def check(launch: Launch, *, actor: User) -> preview.Preview:
+def check(launch: Launch, *, actor: audit.Actor) -> preview.Preview:
     """Raises ValidationError or PermissionDenied for a launch that must not be tried."""
     launch.clean_fields(exclude=[field.name for field in Launch._meta.fields if not field.editable])
     profile = launch.profile
     assert profile
     access.check_operates(actor, launch.team_id)
-    check_granted(profile, launch.team, actor)
+    if actor:
+        check_granted(profile, launch.team, actor)
     profile.account.check_operable(profile.region)
     launch.account, launch.region = profile.account, profile.region
     launch.instance_types = list(dict.fromkeys(launch.instance_types))
@@ -127,12 +128,12 @@ def submit(launch: Launch, *, actor: User) -> Launch:
 
 
 @transaction.atomic
-def submit_for_run(
-    launch: Launch, *, actor: User, admit: Callable[[preview.Preview], bool]
+def submit_managed(
+    launch: Launch, *, actor: audit.Actor, admit: Callable[[preview.Preview], bool]
 ) -> Launch | None:
-    """The run answers to the budgets. None if `admit`, given the price, says that it may not."""
+    """For a run or a pool, which asks the budgets itself. None if `admit` refuses the price."""
     locks.hold_until_commit("launches")
-    launch.requested_by = actor.username
+    launch.requested_by = actor.username if actor else "system"
     if not admit(check(launch, actor=actor)):
         return None
     _store(launch, actor)
@@ -140,7 +141,7 @@ def submit_for_run(
     return launch
 
 
-def _store(launch: Launch, actor: User) -> None:
+def _store(launch: Launch, actor: audit.Actor) -> None:
     launch.purpose = teams.purpose_named(launch.purpose)
     launch.plan |= {name: getattr(launch.profile, name) for name in _PROFILE_FIELDS}
     launch.plan |= {"tags": _tags(launch), "url": settings.GPULEDGER_URL}

@@ -12,6 +12,7 @@ from fleet.models.instances import GONE_STATES
 
 FLAG_SILENCE_AFTER = timedelta(minutes=15)
 END_SILENCE_AFTER = timedelta(minutes=30)
+NEVER_REPORTED = "Its agent never reported."
 # Rather than ask every few seconds for what AWS has refused, such as a protected instance.
 _ASK_AGAIN_AFTER = timedelta(hours=1)
 
@@ -62,7 +63,7 @@ def terminate_unwanted() -> None:
     # An agent cannot report to a server that is down, so only time that we were up counts.
     if heartbeats.up_for(now) > FLAG_SILENCE_AFTER:
         silent = never_reported(now - END_SILENCE_AFTER).filter(attempt__isnull=False)
-        terminate(silent, "Its agent never reported.")
+        terminate(silent, NEVER_REPORTED)
 
 
 def terminate(instances: QuerySet[Instance], reason: str) -> None:

@@ -272,6 +272,12 @@ class Launch(Leased):
         db_index=True,
         help_text="The run that alone uses its machines, pays for them and ends them.",
     )
+    for_pool = models.BigIntegerField(
+        null=True,
+        editable=False,
+        db_index=True,
+        help_text="The id of the pool that puts runs on its machines, and ends them.",
+    )
     requested_by = models.CharField(max_length=150, editable=False)
     requested_at = models.DateTimeField(default=timezone.now, editable=False)
     admitted_at = models.DateTimeField(
@@ -309,6 +315,11 @@ class Launch(Leased):
 
     def get_absolute_url(self) -> str:
         return reverse("launch", args=[self.pk])
+
+    @property
+    def takes_runs(self) -> bool:
+        """The scheduler then looks after its machines, and replaces those that are lost."""
+        return bool(self.run or self.for_pool)
 
     @property
     def began_at(self) -> datetime:

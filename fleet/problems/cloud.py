@@ -53,8 +53,8 @@ def interrupted_instances() -> Iterator[Item]:
             f"The spot instance will {notice.action or 'end'} at {notice.deadline:%H:%M:%S} UTC."
         )
         launched = notice.instance.attempt
-        # A run recovers by itself, so there is nothing for its owner to do.
-        when = None if launched and launched.launch.run else AT_ONCE
+        # A run or a pool recovers by itself, so there is nothing for its owner to do.
+        when = None if launched and launched.launch.takes_runs else AT_ONCE
         yield about(
             notice.instance, f"notice-{notice.pk}", title, detail, urgent=True, notify_after=when
         )
@@ -100,7 +100,8 @@ def failed_requests() -> Iterator[Item]:
             notify_after=timedelta(minutes=2),
         )
     short = (LaunchState.FAILED, LaunchState.PARTIAL)
-    for launch in Launch.objects.filter(state__in=short, finished_at__gt=lately, run=""):
+    by_hand = Launch.objects.filter(run="", for_pool=None)
+    for launch in by_hand.filter(state__in=short, finished_at__gt=lately):
         outcome = (
             "failed" if launch.state == LaunchState.FAILED else "got only some of its machines"
         )

@@ -1,6 +1,6 @@
 """Each host's and GPU's newest readings. A report that arrives late never replaces a newer one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
@@ -111,6 +111,7 @@ def _show(host: Host, report: Report, gpus: dict[str, Gpu], now: datetime) -> li
         gpu = gpus[uuid_of(seen, host)]
         readings = msgspec.to_builtins(seen) | _last_sample(seen.series, GPU_METRICS)
         del readings["series"]
+        readings["mean_utilization"] = _mean(seen.series.utilization)
         for lasting in ("memory_total_mib", "pci_bus_id"):
             readings[lasting] = readings[lasting] or gpu.latest.get(lasting)
         gpu.latest, gpu.reported_state = readings, _state(seen, readings)
@@ -121,6 +122,11 @@ def _show(host: Host, report: Report, gpus: dict[str, Gpu], now: datetime) -> li
 
 def _last_sample(series: object, metrics: tuple[str, ...]) -> dict[str, Any]:
     return {metric: (getattr(series, metric) or [None])[-1] for metric in metrics}
+
+
+def _mean(series: Sequence[float | None]) -> float | None:
+    known = [value for value in series if value is not None]
+    return round(sum(known) / len(known), 1) if known else None
 
 
 def _state(seen: GpuReport, readings: dict[str, Any]) -> GpuState:

@@ -7,6 +7,7 @@ from django.utils import timezone
 from fleet.models import EnrollmentToken, Instance
 from tests.support.world import claim
 from training.models import Run
+from training.pools import tending
 from training.scheduling import scheduler
 
 
@@ -123,6 +124,7 @@ class Runs:
                     runner.beat()
                 self.world.work()
                 scheduler.run_once()
+                tending.tend_due()
 
     def get(self, run):
         return self.world.get(f"runs/{run.pk}/")

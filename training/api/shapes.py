@@ -13,6 +13,7 @@ from training.models import (
     Attempt,
     CodeUpload,
     Job,
+    Pool,
     Prediction,
     ProgressPoint,
     Run,
@@ -93,6 +94,7 @@ class RunSerializer(Serializer):
     upload = ById(CodeUpload.objects.all(), required=False, allow_null=True)
     resume_from = ById(Run.objects.all(), required=False, allow_null=True)
     profile = ByName(LaunchProfile.objects.all(), required=False, allow_null=True)
+    pool = ByName(Pool.objects.current(), required=False, allow_null=True)
     instance_types = serializers.ListField(child=serializers.CharField(), required=False)
     cost = serializers.SerializerMethodField(help_text="So far. Null if none of it has a price.")
     hourly_cost = serializers.SerializerMethodField()

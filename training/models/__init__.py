@@ -1,19 +1,29 @@
 from training.models.attempts import Attempt, Job, Outcome, Runner
+from training.models.policy import AllocationPolicy, InferenceMode, Quota
+from training.models.pools import Pool, PoolDecision, PoolKind, PoolSample
 from training.models.predictions import Prediction
 from training.models.records import LogChunk, ProgressPoint, TimelineEntry
-from training.models.runs import CodeUpload, Priority, Run, RunMarket, RunState
+from training.models.runs import CodeUpload, Priority, Run, RunKind, RunMarket, RunState
 from training.models.stalls import Stall
 
 __all__ = [
+    "AllocationPolicy",
     "Attempt",
     "CodeUpload",
+    "InferenceMode",
     "Job",
     "LogChunk",
     "Outcome",
+    "Pool",
+    "PoolDecision",
+    "PoolKind",
+    "PoolSample",
     "Prediction",
     "Priority",
     "ProgressPoint",
+    "Quota",
     "Run",
+    "RunKind",
     "RunMarket",
     "RunState",
     "Runner",

@@ -17,6 +17,7 @@ class Outcome(models.TextChoices):
     HOST_LOST = "host_lost", "Host lost"
     GPU_FAILED = "gpu_failed", "GPU failed"
     EVICTED = "evicted"
+    DISPLACED = "displaced", "Made way"
     STOPPED = "stopped"
 
 
@@ -42,10 +43,11 @@ class Attempt(models.Model):
     number = models.PositiveIntegerField()
     placed_at = models.DateTimeField(default=timezone.now)
     started_at = models.DateTimeField(null=True, help_text="When the command began on every node.")
-    ended_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True, db_index=True)
     outcome = models.CharField(max_length=20, choices=Outcome, blank=True)
     reason = models.TextField(blank=True)
     want = models.CharField(max_length=4, default="run", help_text="The order to its jobs.")
+    displaced_by = models.TextField(blank=True, help_text="Why it was asked to make way.")
     expected_step = models.BigIntegerField(default=0)
 
     resumed_step = models.BigIntegerField(null=True)
@@ -90,6 +92,9 @@ class Job(models.Model):
     events_offset = models.BigIntegerField(default=0)
     started_at = models.DateTimeField(null=True)
     ended_at = models.DateTimeField(null=True)
+
+    queue_depth = models.BigIntegerField(null=True, help_text="Only a serving job reports one.")
+    queue_depth_at = models.DateTimeField(null=True)
 
     outcome = models.CharField(max_length=200, blank=True, help_text="As its agent tells it.")
     exit_code = models.IntegerField(null=True)

@@ -11,10 +11,13 @@ from django.utils import timezone
 from core.models import Team, User
 from core.models.fields import ListField, one_line
 from core.money import DollarField
-from fleet.models import Host, LaunchProfile
+from fleet.models import CloudAccount, Host, LaunchProfile
 from fleet.models.launches import Each, lasting_place, new_request_id
+from training.models.fields import count
+from training.models.pools import Pool
 
 USUAL_CAP_HOURS, LONGEST_CAP_HOURS = 24, 8760
+MOST_MEMORY_MIB, MOST_SAMPLES = 10**8, 2 * 10**9
 _MOST_VARIABLES = 100
 _MOST_VARIABLE_BYTES = 64 * 1024
 
@@ -45,7 +48,16 @@ class Priority(models.TextChoices):
     BACKGROUND = "background"
 
 
+class RunKind(models.TextChoices):
+    TRAINING = "training"
+    EVALUATION = "evaluation"
+    INFERENCE = "inference"
+
+
 class RunMarket(models.TextChoices):
+    """`auto` is only asked for. An accepted run has the market that the policy chose."""
+
+    AUTO = "auto", "As the allocation policy decides"
     SPOT = "spot", "Spot"
     ON_DEMAND = "on_demand", "On-demand"
     EXISTING = "existing", "Never launch: wait for our own hosts"
@@ -98,18 +110,12 @@ class CodeUpload(models.Model):
         return f"{self.files:,} file{'' if self.files == 1 else 's'} ({self.sha256[:8]})"
 
 
-def _count(name: str, default: int, least: int, most: int, help_text: str = "") -> Any:
-    limits = [MinValueValidator(least), MaxValueValidator(most)]
-    return models.PositiveIntegerField(
-        name, default=default, validators=limits, help_text=help_text
-    )
-
-
 class Run(models.Model):
     ASKED_FIELDS = (
         "name",
         "team",
         "purpose",
+        "kind",
         "command",
         "setup",
         "git_url",
@@ -120,7 +126,13 @@ class Run(models.Model):
         "nodes",
         "processes_per_node",
         "gpu_model",
+        "required_gpu_memory_mb",
+        "model_size",
+        "total_samples",
         "priority",
+        "off_peak",
+        "start_by",
+        "pool",
         "market",
         "on_demand_fallback",
         "profile",
@@ -143,6 +155,7 @@ class Run(models.Model):
     name = models.CharField(max_length=80, validators=[one_line])
     team = models.ForeignKey(Team, models.PROTECT, related_name="+")
     purpose = models.CharField(max_length=100, blank=True, validators=[one_line])
+    kind = models.CharField(max_length=10, choices=RunKind, default=RunKind.TRAINING)
     command = models.TextField(max_length=20_000, help_text="A shell command: python train.py")
     setup = models.TextField(
         "set-up command",
@@ -161,8 +174,8 @@ class Run(models.Model):
         CodeUpload, models.PROTECT, null=True, blank=True, related_name="runs"
     )
     env = models.JSONField("environment", default=dict, blank=True, validators=[validate_variables])
-    gpus = _count("GPUs per node", 1, 0, 64)
-    nodes = _count("nodes", 1, 1, 64)
+    gpus = count("GPUs per node", 1, 0, 64)
+    nodes = count("nodes", 1, 1, 64)
     processes_per_node = models.PositiveIntegerField(
         null=True,
         blank=True,
@@ -176,11 +189,33 @@ class Run(models.Model):
         validators=[one_line],
         help_text="Such as A100. Empty means any.",
     )
+    required_gpu_memory_mb = count(
+        "GPU memory needed, in MiB", None, 0, MOST_MEMORY_MIB, "On each GPU."
+    )
+    model_size = models.CharField(
+        max_length=200,
+        blank=True,
+        validators=[one_line],
+        help_text="Such as 7b, or a model's name. The memory needed is then estimated.",
+    )
+    total_samples = count("samples", None, 0, MOST_SAMPLES, "In all. They set the plan's batch.")
     priority = models.CharField(max_length=10, choices=Priority, default=Priority.NORMAL)
+    off_peak = models.BooleanField("wait for off-peak hours", default=False)
+    start_by = models.DateTimeField(
+        null=True, blank=True, help_text="UTC. As this nears, it stops waiting for a cheaper start."
+    )
+    pool = models.ForeignKey(
+        Pool,
+        models.PROTECT,
+        null=True,
+        blank=True,
+        related_name="+",
+        help_text="It runs only there. Empty means the cheapest that fits.",
+    )
     market = models.CharField(
         max_length=10,
         choices=RunMarket,
-        default=RunMarket.SPOT,
+        default=RunMarket.AUTO,
         help_text="What to launch when no host has room.",
     )
     on_demand_fallback = models.BooleanField("use on-demand if no spot can be had", default=False)
@@ -228,8 +263,8 @@ class Run(models.Model):
         validators=[MinValueValidator(Decimal("0.0001")), MaxValueValidator(LONGEST_CAP_HOURS)],
         help_text="Over all its attempts. Waiting does not count.",
     )
-    max_restarts = _count("most restarts", 0, 0, 100, "After its own code fails.")
-    max_recoveries = _count("most recoveries", 10, 0, 100, "After losing a machine or a GPU.")
+    max_restarts = count("most restarts", 0, 0, 100, "After its own code fails.")
+    max_recoveries = count("most recoveries", 10, 0, 100, "After losing a machine or a GPU.")
     workload = models.JSONField(
         null=True,
         blank=True,
@@ -264,6 +299,20 @@ class Run(models.Model):
     stop_saves = models.BooleanField(default=True, editable=False)
     deadline = models.DateTimeField(null=True, editable=False, help_text="When it meets a cap.")
 
+    market_by_policy = models.BooleanField(default=False, editable=False)
+    plan = models.JSONField(
+        default=dict, editable=False, help_text="Made anew while it waits, and for each attempt."
+    )
+    queued_for = models.ForeignKey(
+        Pool,
+        models.SET_NULL,
+        null=True,
+        editable=False,
+        related_name="+",
+        help_text="The pool in whose queue depth it counts.",
+    )
+    queued_since = models.DateTimeField(null=True, editable=False)
+
     held_since = models.DateTimeField(
         null=True, editable=False, help_text="Set while a budget holds it back."
     )
@@ -280,6 +329,9 @@ class Run(models.Model):
     step = models.BigIntegerField(null=True, editable=False)
     total_steps = models.BigIntegerField(null=True, editable=False)
     metrics = models.JSONField(default=dict, editable=False, help_text="The latest of each.")
+    helpers = models.JSONField(
+        default=list, editable=False, help_text="The latest status of each adaptive helper."
+    )
     stalled_since = models.DateTimeField(null=True, editable=False)
     checkpoints = models.CharField(
         max_length=600, editable=False, help_text="Its own folder. A bare name is on the host."
@@ -294,6 +346,14 @@ class Run(models.Model):
         editable=False,
         related_name="+",
         help_text="Set when the last checkpoint is only on this host.",
+    )
+    checkpoint_account = models.ForeignKey(
+        CloudAccount,
+        models.SET_NULL,
+        null=True,
+        editable=False,
+        related_name="+",
+        help_text="Set when its checkpoint place is that of a launch profile in this account.",
     )
 
     class Meta:
@@ -314,6 +374,20 @@ class Run(models.Model):
     def is_admitted(self) -> bool:
         """Runs from before budgets were enforced have no time of admission."""
         return bool(self.admitted_at) or self.state != RunState.QUEUED
+
+    @property
+    def is_fresh(self) -> bool:
+        """It has had no attempt yet."""
+        return self.state in (RunState.QUEUED, RunState.LAUNCHING)
+
+    @property
+    def is_replica(self) -> bool:
+        """It serves in a pool that it named, and may wait there until that pool grows."""
+        return self.kind == RunKind.INFERENCE and self.pool_id is not None
+
+    @property
+    def total_gpus(self) -> int:
+        return self.gpus * self.nodes
 
     @property
     def processes(self) -> int:

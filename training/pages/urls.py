@@ -1,5 +1,6 @@
 from django.urls import path
 
+from training import wiring_planning, wiring_pools
 from training.pages import listing, log, recommending, submitting, watching
 
 urlpatterns = [
@@ -14,3 +15,4 @@ urlpatterns = [
     path("runs/<int:pk>/clone/", submitting.submit, name="clone_run"),
     path("runs/<int:pk>/continue/", submitting.submit, {"resume": True}, name="continue_run"),
 ]
+urlpatterns += [*wiring_pools.PAGES, *wiring_planning.PAGES]

@@ -2,11 +2,27 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 
 # Jobs with no GPU still share a host's processors and memory.
 MOST_JOBS_WITHOUT_GPUS = 8
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A run that is at work."""
+
+    run_id: int
+    label: str
+    team_id: int
+    priority: str
+    gpus: int
+    ends_by: datetime
+    """Its nearest cap."""
+    saved_at: datetime
+    leaving: bool = False
 
 
 @dataclass
@@ -15,6 +31,21 @@ class Card:
     name: str
     healthy: bool
     free: bool
+    memory_mib: int | None = None
+    holder: Holder | None = None
+    cooling: bool = False
+    """A run has just left it, and it looks busy until its next report."""
+
+
+Takeable = Callable[[Card], bool]
+
+
+def is_free(card: Card) -> bool:
+    return card.free
+
+
+def is_healthy(card: Card) -> bool:
+    return card.healthy
 
 
 @dataclass
@@ -36,6 +67,10 @@ class Machine:
     purpose: str = ""
     gpu_count: int = 0
     hourly_micros: int | None = None
+    pool_id: int | None = None
+    pool_launched: bool = False
+    shared: bool = False
+    """Its pool opens it to teams other than the one that pays for it."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +89,12 @@ class Need:
     checkpoint_host_id: int | None = None
     awaited_host: str = ""
     """The name of that host, for as long as its silence does not yet mean that it is lost."""
+    memory_mib: int = 0
+    pool_memory_mib: int = 0
+    """Asked only of pools' GPUs."""
+    pool_id: int | None = None
+    """It runs only there."""
+    planned_pool_id: int | None = None
 
 
 @dataclass(frozen=True)
@@ -72,11 +113,22 @@ class Choice:
 
 def is_model(wanted: str, name: str) -> bool:
     """By whole words, so that an L4 is not an L40S, nor an A10 an A100."""
+    if not wanted:
+        return True
     pattern = rf"(?<![a-z0-9]){re.escape(wanted.strip())}(?![a-z0-9])"
-    return not wanted or bool(re.search(pattern, name, re.IGNORECASE))
+    return bool(re.search(pattern, name, re.IGNORECASE))
 
 
-def choose(need: Need, machines: Sequence[Machine]) -> Choice:
+def choose(need: Need, machines: Sequence[Machine], takeable: Takeable = is_free) -> Choice:
+    choice = seat(need, machines, takeable)
+    if choice.seats or choice.why_not:
+        return choice
+    allowed = [m for m in machines if _may_use(need, m) and not m.launched_by]
+    return Choice((), _why_not(need, allowed, bool(machines), takeable))
+
+
+def seat(need: Need, machines: Sequence[Machine], takeable: Takeable) -> Choice:
+    """Like `choose`, without the work of saying what is lacking."""
     if need.awaited_host and all(m.host_id != need.checkpoint_host_id for m in machines):
         return _waiting_for(need.awaited_host)
     allowed = [machine for machine in machines if _may_use(need, machine)]
@@ -89,41 +141,39 @@ def choose(need: Need, machines: Sequence[Machine]) -> Choice:
         if not machine.closed and machine.host_id not in need.avoid:
             # The nodes of a run must reach each other, and have the same GPUs.
             place = (machine.launched_by, machine.account_id, machine.region)
-            for model, cards in _room(need, machine).items():
+            for model, cards in _room(need, machine, takeable).items():
                 groups[*place, model].append(Seat(machine, cards))
     for seats in groups.values():
         if len(seats) >= need.nodes and home in (None, seats[0].machine):
             return Choice(seats[: need.nodes])
-    if home:
-        return _waiting_for(home.name)
-    return Choice((), _why_not(need, [m for m in allowed if not m.launched_by], bool(machines)))
+    return _waiting_for(home.name) if home else Choice()
 
 
 def once_free(need: Need, machines: Sequence[Machine]) -> Sequence[Seat]:
     """Where it would go if nothing else were running."""
-    emptied = [
-        replace(m, jobs_without_gpus=0, cards=[replace(c, free=c.healthy) for c in m.cards])
-        for m in machines
-    ]
-    return choose(need, emptied).seats
+    return seat(need, [replace(m, jobs_without_gpus=0) for m in machines], is_healthy).seats
 
 
 def _waiting_for(host: str) -> Choice:
     return Choice((), f"It waits for {host}, which has its checkpoints.", may_launch=False)
 
 
-def take(seats: Sequence[Seat]) -> None:
-    for seat in seats:
-        seat.machine.jobs_without_gpus += not seat.cards
-        for card in seat.cards:
-            card.free = False
+def take(seats: Sequence[Seat], holder: Holder | None = None) -> None:
+    for taken in seats:
+        taken.machine.jobs_without_gpus += not taken.cards
+        for card in taken.cards:
+            card.free, card.holder = False, holder
 
 
 def _may_use(need: Need, machine: Machine) -> bool:
     if machine.launched_by:
         return machine.launched_by == need.label
+    # With no GPU of its own, it would keep a pool's GPUs from ever being let go.
+    if machine.pool_launched and not need.gpus and machine.pool_id != need.planned_pool_id:
+        return False
     return (
-        machine.team_id in (None, need.team_id)
+        (machine.shared or machine.team_id in (None, need.team_id))
+        and need.pool_id in (None, machine.pool_id)
         and (not need.instance_types or machine.instance_type in need.instance_types)
         and (need.allows_spot or not machine.spot)
         and need.account_id in (None, machine.account_id)
@@ -136,6 +186,8 @@ def _rank(need: Need, machine: Machine) -> tuple[int, ...]:
         machine.host_id != need.checkpoint_host_id,
         not machine.launched_by,
         machine.host_id != need.last_host_id,
+        need.planned_pool_id not in (None, machine.pool_id),
+        machine.pool_launched,
         machine.team_id is None,
         sum(card.free for card in machine.cards) if need.gpus else machine.jobs_without_gpus,
         len(machine.cards),
@@ -143,19 +195,29 @@ def _rank(need: Need, machine: Machine) -> tuple[int, ...]:
     )
 
 
-def _room(need: Need, machine: Machine) -> dict[str, list[Card]]:
+def _suits(need: Need, machine: Machine, card: Card) -> bool:
+    if machine.launched_by:
+        return True
+    least = max(need.memory_mib, need.pool_memory_mib if machine.pool_id else 0)
+    return (card.memory_mib or 0) >= least and is_model(need.gpu_model, card.name)
+
+
+def _room(need: Need, machine: Machine, takeable: Takeable) -> dict[str, list[Card]]:
     """By GPU model."""
     if not need.gpus:
         return {"": []} if machine.jobs_without_gpus < MOST_JOBS_WITHOUT_GPUS else {}
     free = defaultdict(list)
-    for card in machine.cards:
-        if card.free and (machine.launched_by or is_model(need.gpu_model, card.name)):
+    # A run that waits counts on busy GPUs first, which leaves any spare free ones to others.
+    for card in sorted(filter(takeable, machine.cards), key=is_free):
+        if _suits(need, machine, card):
             free[card.name].append(card)
     return {name: cards[: need.gpus] for name, cards in free.items() if len(cards) >= need.gpus}
 
 
-def _why_not(need: Need, machines: Sequence[Machine], any_at_all: bool) -> str:
+def _why_not(need: Need, machines: Sequence[Machine], any_at_all: bool, takeable: Takeable) -> str:
     if not machines:
+        if need.pool_id:
+            return "Its pool has no machine that can take it now."
         if any_at_all:
             return "None of the hosts that allow runs is open to its team and of the kind it needs."
         return "No host's agent is running with --allow-runs."
@@ -168,18 +230,20 @@ def _why_not(need: Need, machines: Sequence[Machine], any_at_all: bool) -> str:
         return f"It needs room on {where}. It can use {there}{_listed(counts)}."
 
     def cards(of: Sequence[Machine]) -> list[Card]:
-        return [card for m in of for card in m.cards if is_model(need.gpu_model, card.name)]
+        return [card for m in of for card in m.cards if _suits(need, m, card)]
 
     healthy = [card for card in cards(taking) if card.healthy]
     counts = {
-        "free": sum(card.free for card in healthy),
+        "free": sum(card.free and takeable(card) for card in healthy),
+        "kept for a run ahead of it": sum(card.free and not takeable(card) for card in healthy),
         "in use": sum(not card.free for card in healthy),
         "unhealthy, silent or split by MIG": len(cards(taking)) - len(healthy),
         "on hosts that take no work now": len(cards(machines)) - len(cards(taking)),
     }
-    kind = f"{need.gpu_model} GPU".strip()
+    kind = f"{need.gpu_model} GPU{'s' * (need.gpus > 1)}".strip()
+    kind += f" of at least {need.memory_mib:,} MiB" if need.memory_mib else ""
     return (
-        f"It needs {need.gpus} free {kind}{'s' * (need.gpus > 1)} on {where}. Of those, {there} "
+        f"It needs {need.gpus} free {kind} on {where}. Of those, {there} "
         f"that it can use {'have' if len(machines) > 1 else 'has'} "
         f"{len(cards(machines)) or 'none'}{_listed(counts)}."
     )

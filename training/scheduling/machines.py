@@ -1,11 +1,8 @@
 """The machines that a run launches: getting what it lacks, and ending what it does not need."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
-from urllib.parse import urlsplit
 
-from django.conf import settings
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.db import transaction
 from django.db.models import Max, Q, QuerySet
@@ -32,14 +29,14 @@ from fleet.models import (
 from fleet.models.instances import GONE_STATES
 from fleet.pricing.book import PriceBook
 from training import budgeting, lifecycle
-from training.models import Job, Outcome, Run, RunMarket
+from training.models import Job, Outcome, Run
+from training.planning import off_peak
+from training.planning.planner import memory_needed, uses_spot
+from training.scheduling import supply
 from training.scheduling.choosing import is_model
 
-# AWS charges nothing for a first hour that it interrupts, unless we end the machine before it does.
-LEFT_FOR_AWS = timedelta(minutes=5)
 LONGEST_IDLE = timedelta(minutes=20)
 UNUSED_MACHINES_A_NODE = 3
-_POOL_AVOIDED_FOR = timedelta(hours=1)
 _MOST_DEFAULT_TYPES = 4
 _ELSEWHERE = "Its run has gone to other hosts."
 
@@ -63,14 +60,8 @@ def all_gone(run: Run) -> bool:
 def plan(run: Run, count: int) -> Launch:
     """An unsaved launch. Raises ValidationError with the reason why there can be none."""
     profile = run.profile or _default_profile(run)
-    url = settings.GPULEDGER_URL
-    in_the_clear = urlsplit(url).scheme == "http" and not preview.is_unreachable(url)
-    if in_the_clear and not settings.GPULEDGER_RUNS_OVER_HTTP:
-        raise ValidationError(
-            "Commands and secrets would travel unencrypted. Serve GPU Ledger over HTTPS, or set "
-            "GPULEDGER_RUNS_OVER_HTTP=true on a network that you trust."
-        )
-    spot = run.market == RunMarket.SPOT
+    supply.check_encrypted()
+    spot, late = uses_spot(run), off_peak.is_due(run.start_by, timezone.now())
     strategy = Launch.Strategy.PRIORITIZED if run.instance_types else Launch.Strategy.LOWEST_PRICE
     return Launch(
         name=run.label or run.name,
@@ -81,7 +72,7 @@ def plan(run: Run, count: int) -> Launch:
         count=count,
         instance_types=run.instance_types or _default_types(run, profile),
         market=Market.SPOT if spot else Market.ON_DEMAND,
-        on_demand_fallback=spot and run.on_demand_fallback,
+        on_demand_fallback=spot and (run.on_demand_fallback or (late and run.is_fresh)),
         strategy=strategy,
     )
 
@@ -90,6 +81,8 @@ def _default_profile(run: Run) -> LaunchProfile:
     usable = LaunchProfile.objects.filter(
         account__mode=CloudAccount.Mode.OPERATE, account__disconnected_at=None
     )
+    if run.checkpoint_account_id:  # only there can its checkpoints be read
+        usable = usable.filter(account=run.checkpoint_account_id)
     profile = usable.filter(teams=run.team).first()
     if not profile and access.allows(run.user, access.Can.ADMINISTER):
         profile = usable.first()
@@ -109,12 +102,14 @@ def _default_types(run: Run, profile: LaunchProfile) -> list[str]:
     book = PriceBook.of_moment(now, listed.order_by("since"))  # each type's newest wins
     for spec in specs.known().values():
         fits = spec.gpu_count >= run.gpus and is_model(run.gpu_model, spec.gpu_model)
-        if fits and spec.architecture == "x86_64":
+        roomy = (spec.gpu_memory_mib or 0) >= memory_needed(run)
+        if fits and roomy and spec.architecture == "x86_64":
             place = (profile.account, profile.region, "", spec.name)
             if micros := quotes.price_now(book, *place, Market.ON_DEMAND).micros:
                 priced.append((round(micros), spec))
     if not priced:
         wanted = f"{run.gpus} × {run.gpu_model or 'GPU'}"
+        wanted += f" of at least {memory_needed(run):,} MiB" if memory_needed(run) else ""
         raise ValidationError(f"No instance type with a known price has {wanted}.")
     priced.sort(key=lambda pair: (pair[0], pair[1].name))
     return [s.name for price, s in priced[:_MOST_DEFAULT_TYPES] if price <= 2 * priced[0][0]]
@@ -130,11 +125,9 @@ def provide(run: Run, now: datetime) -> tuple[bool, str]:
     usable = _alive(run).exclude(pk__in=_spoiled(run)).count()
     if usable >= run.nodes:
         return True, f"Waiting for its {'machine' if usable == 1 else 'machines'} to start up."
-    if short := _fell_short(run):
-        assert short[0].finished_at
-        pause = timedelta(seconds=min(300, 60 * 1.6 ** (len(short) - 1)))
-        if now < (again := short[0].finished_at + pause):
-            return False, f"{short[0].message} It tries again at {again:%H:%M:%S} UTC.".strip()
+    short = supply.fell_short(Launch.objects.filter(run=run.label))
+    if pause := supply.why_pausing(short, now):
+        return False, pause
     try:
         with transaction.atomic():
             launch = _launch(run, run.nodes - usable, now)
@@ -164,26 +157,14 @@ def _launch(run: Run, count: int, now: datetime) -> Launch | None:
         known = specs.known()
         alike = [n for n in launch.instance_types if known[n].gpu_model == survivor.gpu_model]
         launch.instance_types = alike or [survivor.instance_type]
-    lost = Interruption.objects.filter(instance__in=of(run), noticed_at__gt=now - _POOL_AVOIDED_FOR)
-    pools = lost.order_by().values_list("instance_type", "zone").distinct()
-    launch.plan = {"last_resort": [[*pool, Market.SPOT] for pool in pools]}
+    supply.avoid_lost_zones(launch, of(run), now)
     run.profile = launch.profile
     run.save(update_fields=["profile"])
 
     def admit(found: preview.Preview) -> bool:
         return budgeting.admit(run, budgeting.price_of_launch(run, found, count))
 
-    return requests.submit_for_run(launch, actor=run.user, admit=admit)
-
-
-def _fell_short(run: Run) -> Sequence[Launch]:
-    """Its latest launches, newest first, for as long as each got less than it asked for."""
-    short = []
-    for launch in Launch.objects.filter(run=run.label)[:5]:
-        if launch.state not in (LaunchState.FAILED, LaunchState.PARTIAL):
-            break
-        short.append(launch)
-    return short
+    return requests.submit_managed(launch, actor=run.user, admit=admit)
 
 
 def _spoiled(run: Run) -> set[int]:
@@ -247,7 +228,7 @@ def release(run: Run, now: datetime) -> None:
 
 
 def _left_for_aws(run: Run, now: datetime) -> set[int]:
-    since = now - LEFT_FOR_AWS
+    since = now - supply.LEFT_FOR_AWS
     noticed = _alive(run).filter(interruptions__deadline__gt=since).values_list("pk", flat=True)
     # The job's word can arrive before the notice does.
     told = Job.objects.filter(

@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 
 from django.conf import settings
-from django.db.models import Q
+from django.core.exceptions import ValidationError
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from core import heartbeats
@@ -15,31 +16,70 @@ from fleet.models import Gpu, GpuState, Host, HostStatus, InstanceState, Interru
 from fleet.models.gpus import WORKING_STATES
 from fleet.pricing.book import PriceBook
 from training import lifecycle
-from training.models import Attempt, Job, Outcome, Run, RunMarket, Runner, RunState
+from training.models import Attempt, Job, Outcome, Pool, Run, RunMarket, Runner, RunState
+from training.planning.planner import Planner, memory_needed
 from training.recommending import learning
-from training.scheduling import caps, machines
-from training.scheduling.choosing import Card, Machine, Need, Seat
+from training.scheduling import caps, supply
+from training.scheduling.choosing import Card, Holder, Machine, Need, Seat
 
 ASKING_WITHIN = timedelta(seconds=25)
 _AVOIDED_FOR = timedelta(minutes=15)
+_COOLS_FOR = timedelta(seconds=30)
 
 
-def survey(now: datetime) -> list[Machine]:
+def holders(now: datetime) -> dict[int, Holder]:
+    """By the attempt's id."""
+    about = ("label", "team", "priority", "gpus", "nodes", "deadline", "checkpoint_at")
+    rows = Attempt.objects.filter(ended_at=None).values_list(
+        "pk", "want", "placed_at", "run", *(f"run__{name}" for name in about)
+    )
+    return {
+        pk: Holder(*run, gpus * nodes, cap or now, max(placed, saved or placed), want != "run")  # type: ignore[call-arg]
+        for pk, want, placed, *run, gpus, nodes, cap, saved in rows
+    }
+
+
+def survey(now: datetime, at_work: Mapping[int, Holder]) -> list[Machine]:
     runners = Runner.objects.filter(
         heard_at__gt=now - ASKING_WITHIN,
         host__status=HostStatus.ATTACHED,
         host__instance__state=InstanceState.RUNNING,
     )
-    noticed = Interruption.objects.filter(deadline__gt=now - machines.LEFT_FOR_AWS)
+    found = _machines(Host.objects.filter(pk__in=runners.values("host")), now)
+    lately = Attempt.objects.filter(Q(ended_at=None) | Q(ended_at__gt=now - _COOLS_FOR))
+    taken = Job.objects.filter(attempt__in=lately).order_by("attempt")
+    last_on = dict(taken.values_list("allocations__gpu", "attempt"))
+    gpus = Gpu.objects.filter(host__in=runners.values("host"), present=True).with_state(now)
+    split = set(gpus.filter(latest__mig_enabled=True).values_list("pk", flat=True))
+    columns = ("pk", "host", "uuid", "name", "state", "suspect", "promised_ppm")
+    for pk, host_id, uuid, name, state, suspect, promised, mib in gpus.values_list(
+        *columns, "latest__memory_total_mib"
+    ):
+        if machine := found.get(host_id):
+            healthy = state in WORKING_STATES and not suspect and pk not in split
+            # Nobody else works on a machine that was launched for runs, whatever it last read.
+            ours = machine.launched_by or machine.pool_launched
+            free = healthy and (not promised if ours else state == GpuState.IDLE)
+            holder = at_work.get(last_on.get(pk, 0)) if promised else None
+            cooling = pk in last_on and not promised
+            machine.cards.append(Card(uuid, name, healthy, free, mib, holder, cooling))
+    return list(found.values())
+
+
+def _machines(hosts: QuerySet[Host], now: datetime) -> dict[int, Machine]:
+    noticed = Interruption.objects.filter(deadline__gt=now - supply.LEFT_FOR_AWS)
     ending = set(noticed.values_list("instance", flat=True))
     open_jobs = Job.objects.filter(ended_at=None, attempt__run__gpus=0)
     without_gpus = Counter(open_jobs.values_list("host", flat=True))
-    hosts = Host.objects.filter(pk__in=runners.values("host")).defer("latest", "identity_document")
+    pools = Pool.objects.current().in_bulk()
+    grouped = dict(Pool.objects.current().values_list("hosts", "pk")) if pools else {}
     found = {}
-    for host in hosts.select_related("instance__attempt__launch", "instance__cost"):
+    lean = hosts.defer("latest", "identity_document")
+    for host in lean.select_related("instance__attempt__launch", "instance__cost"):
         instance = host.instance
         assert instance
-        found[host.pk] = Machine(
+        launch = instance.attempt.launch if instance.attempt else None
+        machine = found[host.pk] = Machine(
             host.pk,
             host.name,
             instance.team_id,
@@ -47,23 +87,20 @@ def survey(now: datetime) -> list[Machine]:
             instance.region,
             instance.instance_type,
             spot=instance.market == Market.SPOT,
-            launched_by=instance.attempt.launch.run if instance.attempt else "",
+            launched_by=launch.run if launch else "",
             closed=bool(host.drained_at or instance.asked_to or instance.pk in ending),
             jobs_without_gpus=without_gpus[host.pk],
             purpose=instance.purpose,
             gpu_count=math.ceil(instance.gpu_count),
             hourly_micros=instance.cost.hourly_micros if hasattr(instance, "cost") else None,
+            pool_id=grouped.get(host.pk),
         )
-    gpus = Gpu.objects.filter(host__in=runners.values("host"), present=True).with_state(now)
-    split = set(gpus.filter(latest__mig_enabled=True).values_list("pk", flat=True))
-    columns = ("pk", "host", "uuid", "name", "state", "suspect", "promised_ppm")
-    for pk, host_id, uuid, name, state, suspect, promised in gpus.values_list(*columns):
-        if machine := found.get(host_id):
-            healthy = state in WORKING_STATES and not suspect and pk not in split
-            # Nobody else works on a run's own machine, whatever its last reading says.
-            unused = not promised if machine.launched_by else state == GpuState.IDLE
-            machine.cards.append(Card(uuid, name, healthy, healthy and unused))
-    return list(found.values())
+        if launch and launch.for_pool:
+            pool = pools.get(launch.for_pool)
+            machine.pool_id, machine.pool_launched = launch.for_pool, True
+            machine.closed |= not pool or instance.pk in pool.draining
+            machine.shared = bool(pool and pool.shared)
+    return found
 
 
 def why_gone(host: Host, now: datetime) -> str:
@@ -83,7 +120,7 @@ def need_of(run: Run, now: datetime) -> Need:
     jobs = Job.objects.filter(attempt__run=run.pk or 0)
     taken_away = Q(fault__in=[Outcome.PREEMPTED, Outcome.EVICTED]) | Q(outcome="interrupted")
     avoid = jobs.filter(taken_away, ended_at__gt=now - _AVOIDED_FOR).values_list("host", flat=True)
-    has_run = run.state not in (RunState.QUEUED, RunState.LAUNCHING)
+    has_run = not run.is_fresh
     profiles_place = run.checkpoints_last and not run.checkpoint_place and run.profile
     avoided, home = set(avoid) if has_run else set(), run.checkpoint_host
     return Need(
@@ -93,8 +130,9 @@ def need_of(run: Run, now: datetime) -> Need:
         run.nodes,
         run.gpu_model,
         run.instance_types,
-        allows_spot=run.market != RunMarket.ON_DEMAND,
-        account_id=profiles_place.account_id if profiles_place else None,
+        allows_spot=run.plan.get("tolerates_spot", run.market != RunMarket.ON_DEMAND),
+        account_id=run.checkpoint_account_id
+        or (profiles_place.account_id if profiles_place else None),
         avoid=avoided,
         last_host_id=jobs.filter(node_rank=0).values_list("host", flat=True).last()
         if has_run
@@ -103,12 +141,30 @@ def need_of(run: Run, now: datetime) -> Need:
         awaited_host=home.name
         if home and home.pk not in avoided and not why_gone(home, now)
         else "",
+        memory_mib=memory_needed(run),
+        pool_memory_mib=run.plan.get("required_gpu_memory_mb") or 0,
+        pool_id=run.pool_id,
+        planned_pool_id=run.plan.get("pool_id"),
     )
 
 
-def start(run: Run, seats: Sequence[Seat]) -> None:
+def lock_pools(seats: Sequence[Seat]) -> None:
+    """So that no pool ends a machine as a run is put on it. Raises ValidationError if one has."""
+    if launched := [seat.machine for seat in seats if seat.machine.pool_launched]:
+        pools = Pool.objects.filter(pk__in=[machine.pool_id for machine in launched])
+        locked = pools.order_by("pk").select_for_update(no_key=True)
+        draining = [pk for pool in locked for pk in pool.draining]
+        if Host.objects.filter(pk__in=[m.host_id for m in launched], instance__in=draining):
+            raise ValidationError("Its pool has begun to drain that machine.")
+
+
+def start(run: Run, seats: Sequence[Seat], planner: Planner) -> None:
     """The caller holds the run's lock. Raises ValidationError if a GPU has just been taken."""
-    _settle_checkpoints(run, seats)
+    pool = Pool.objects.filter(pk=seats[0].machine.pool_id or 0).select_related("profile").first()
+    planner.update(run)
+    run.plan["placed_in"] = pool.name if pool else None
+    run.queued_for = run.queued_since = None
+    _settle_checkpoints(run, seats[0].machine, pool)
     attempt = run.attempts.create(
         number=run.attempts.count() + 1, expected_step=run.checkpoint_step or 0
     )
@@ -119,13 +175,16 @@ def start(run: Run, seats: Sequence[Seat]) -> None:
     run.save()
     where = ", ".join(seat.machine.name for seat in seats[:4])
     where += f" and {len(seats) - 4} more" if len(seats) > 4 else ""
+    where += f", in the pool {pool}" if pool else ""
     lifecycle.note(run, f"Attempt {attempt.number} goes to {where}.")
+    if attempt.number == 1 and run.start_by and attempt.placed_at > run.start_by:
+        late = f"It was to start by {run.start_by:%d %b %H:%M} UTC, and had no place until now."
+        lifecycle.note(run, late, warning=True)
     lifecycle.move(run, RunState.STARTING, "Fetching its code and setting it up.")
     lifecycle.hasten(run)
 
 
-def _settle_checkpoints(run: Run, seats: Sequence[Seat]) -> None:
-    first, profile = seats[0].machine, run.profile
+def _settle_checkpoints(run: Run, first: Machine, pool: Pool | None) -> None:
     if run.checkpoint_host and run.checkpoint_host_id != first.host_id:
         lifecycle.note(
             run,
@@ -135,10 +194,15 @@ def _settle_checkpoints(run: Run, seats: Sequence[Seat]) -> None:
         )
         run.checkpoint_step = run.checkpoint_at = run.checkpoint_host = None
         run.checkpoint_path = ""
-    if run.checkpoints_last or run.checkpoint_host or not first.launched_by:
-        return
-    if profile and profile.checkpoint_place:
+    profile = run.profile if first.launched_by else pool.profile if pool else None
+    if (
+        not run.checkpoints_last
+        and not run.checkpoint_host
+        and profile
+        and profile.checkpoint_place
+    ):
         run.checkpoints = f"{profile.checkpoint_place.rstrip('/')}/{run.checkpoints}"
+        run.checkpoint_account_id = profile.account_id
 
 
 def _seat(attempt: Attempt, rank: int, seat: Seat) -> None:

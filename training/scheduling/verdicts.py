@@ -37,7 +37,7 @@ def order(nodes: Sequence[Node], *, stopping: bool, saves: bool) -> str:
     return "kill" if any(n.ended and n.exit not in _ORDERLY_EXITS for n in nodes) else "run"
 
 
-def judge(nodes: Sequence[Node], *, stopping: bool) -> tuple[Outcome, str]:
+def judge(nodes: Sequence[Node], *, stopping: bool, displaced_by: str = "") -> tuple[Outcome, str]:
     """Takes the nodes in the order that they ended.
 
     One node's loss makes the others' code fail, so the code is blamed only if no machine is.
@@ -49,6 +49,8 @@ def judge(nodes: Sequence[Node], *, stopping: bool) -> tuple[Outcome, str]:
     for fault in MACHINE_FAULTS:
         if node := next((node for node in nodes if node.trouble == fault), None):
             return fault, _what_happened(node)
+    if displaced_by:
+        return Outcome.DISPLACED, displaced_by
     for node in nodes:
         if node.exit == "out_of_memory":
             advice = "Try a smaller batch, activation checkpointing or a larger machine."

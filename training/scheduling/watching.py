@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
+from django.db import transaction
+from django.utils import timezone
+
 from core import live
 from fleet import allocations
 from fleet.models import Allocation, Interruption
@@ -43,7 +46,9 @@ def watch(run: Run, attempt: Attempt, now: datetime) -> None:
         _show(run, attempt, jobs, now)
         return
     in_order = sorted(jobs, key=lambda job: job.ended_at or now)
-    outcome, reason = verdicts.judge(_nodes(in_order), stopping=bool(run.stop))
+    outcome, reason = verdicts.judge(
+        _nodes(in_order), stopping=bool(run.stop), displaced_by=attempt.displaced_by
+    )
     unreported = any(not j.host.sampled_at or j.host.sampled_at <= max(ends) for j in jobs)
     if (
         outcome == Outcome.FAILED
@@ -59,6 +64,17 @@ def watch(run: Run, attempt: Attempt, now: datetime) -> None:
     held = [allocation.pk for job in jobs for allocation in job.allocations.all()]
     allocations.end(Allocation.objects.filter(pk__in=held), max(ends))
     _carry_on(run, attempt, now)
+
+
+@transaction.atomic
+def displace(run_id: int, why: str) -> None:
+    """Have it save, stop and wait again, at no cost to its recoveries."""
+    run = lifecycle.lock(run_id)
+    if attempt := run.attempts.filter(ended_at=None, want="run").first():
+        attempt.want, attempt.displaced_by = "stop", why
+        attempt.save(update_fields=["want", "displaced_by"])
+        watch(run, attempt, timezone.now())
+        lifecycle.hasten(run)
 
 
 def _nodes(jobs: Sequence[Job]) -> list[verdicts.Node]:
@@ -123,13 +139,17 @@ def _show(run: Run, attempt: Attempt, jobs: Sequence[Job], now: datetime) -> Non
     elif hurt:
         _announce(run, hurt[0].fault, hurt[0].fault_detail)
         lifecycle.move(run, run.state, f"{hurt[0].fault_detail} {saving}")
+    elif attempt.displaced_by:
+        _announce(run, Outcome.DISPLACED, attempt.displaced_by)
+        lifecycle.move(run, run.state, f"{attempt.displaced_by} {saving}")
     elif attempt.started_at:
         lifecycle.move(run, RunState.RUNNING)
         _check_steps(run, attempt, jobs, now)
 
 
 def _announce(run: Run, outcome: str, reason: str) -> None:
-    state = RunState.PREEMPTED if outcome == Outcome.PREEMPTED else RunState.RECOVERING
+    preempted = outcome in (Outcome.PREEMPTED, Outcome.DISPLACED)
+    state = RunState.PREEMPTED if preempted else RunState.RECOVERING
     if run.state not in (state, RunState.PREEMPTED):
         lifecycle.note(run, reason, warning=True)
         lifecycle.move(run, state, reason)
@@ -159,7 +179,7 @@ def _carry_on(run: Run, attempt: Attempt, now: datetime) -> None:
     faults, most = (
         (OWN_FAULTS, run.max_restarts) if own_fault else (MACHINE_FAULTS, run.max_recoveries)
     )
-    if run.attempts.filter(outcome__in=faults).count() > most:
+    if attempt.outcome in faults and run.attempts.filter(outcome__in=faults).count() > most:
         used = f"It has no {'restart' if own_fault else 'recovery'} left, having used {most}."
         limit = used if most or not own_fault else ""
         return lifecycle.end(run, RunState.FAILED, f"{attempt.reason} {limit}".strip())

@@ -100,6 +100,8 @@ class _Survey:
             return f"It has the {scope.KEEP_ALIVE} tag."
         if machine.pk in self._in_use or (machine.attempt and machine.attempt.launch.run):
             return "A run holds it."
+        if machine.attempt and machine.attempt.launch.for_pool:
+            return "Its pool decides when it goes."
         return ""
 
     def _not_idle(self, machine: Instance) -> str:

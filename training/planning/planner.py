@@ -1,0 +1,205 @@
+"""Applying the allocation policy to a run, or to a question, as the fleet stands now."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+from django.db.models import Count, Q
+
+from core.models import Organisation, Team
+from fleet.models import Gpu, GpuState
+from fleet.models.gpus import WORKING_STATES
+from training.models import AllocationPolicy, Priority, Run, RunKind, RunMarket
+from training.planning import memory, rules
+from training.planning.off_peak import Peak
+from training.planning.offers import Stock, Stocktake
+from training.planning.rules import Plan, Request, Spot
+from training.scheduling.choosing import is_model
+
+_GPUS_ON_A_NODE = (1, 2, 4, 8)
+_TOLD_TO_JOBS = (
+    "priority_score",
+    "load",
+    "use_spot",
+    "inference_mode",
+    "batch_size",
+    "batch_requests",
+    "reduce_search_depth",
+    "light_output_checks",
+)
+
+
+@dataclass(frozen=True)
+class Load:
+    allocated: int
+    working: int
+
+    @property
+    def share(self) -> float:
+        return self.allocated / self.working if self.working else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    """What `allocation-plans/` takes."""
+
+    total_samples: int | None = None
+    priority: str = Priority.NORMAL
+    priority_score: float | None = None
+    kind: str = RunKind.INFERENCE
+    model_size: str = ""
+    required_gpu_memory_mb: int | None = None
+    gpus: int | None = None
+    """None means as few as hold it."""
+    cluster_load: float | None = None
+    off_peak: bool = False
+    team: Team | None = None
+
+
+class Planner:
+    """Reads each thing once, so make one for each pass or request."""
+
+    def __init__(self, now: datetime) -> None:
+        self.now, self.stock = now, Stocktake(now)
+
+    @cached_property
+    def policy(self) -> AllocationPolicy:
+        return AllocationPolicy.get()
+
+    @cached_property
+    def peak(self) -> Peak:
+        return Peak(self.policy.peak_starts, self.policy.peak_ends, Organisation.get().zone)
+
+    @cached_property
+    def load(self) -> Load:
+        """A run's own machines are left out: they are always full, and never anyone else's."""
+        gpus = Gpu.objects.in_fleet().exclude(host__instance__attempt__launch__run__gt="")
+        working = gpus.with_state(self.now).filter(state__in=WORKING_STATES)
+        counts = working.aggregate(all=Count("pk"), idle=Count("pk", Q(state=GpuState.IDLE)))
+        return Load(counts["all"] - counts["idle"], counts["all"])
+
+    def answer(self, question: Question) -> Plan:
+        """From the pools, or else from the presets. Raises ValidationError for an unknown model."""
+        asked, mib = question, question.required_gpu_memory_mb
+        if asked.model_size:
+            counts = [asked.gpus] if asked.gpus else _GPUS_ON_A_NODE
+            needed = memory.of_model(asked.model_size, asked.kind, counts)
+        if mib is not None or not asked.model_size or asked.gpus == 0:
+            usual = 0 if mib == 0 else 1
+            needed = memory.given(mib, [usual if asked.gpus is None else asked.gpus])
+        by_priority = asked.priority_score is None
+        request = Request(
+            self.policy.score_of(asked.priority)
+            if asked.priority_score is None
+            else asked.priority_score,
+            self.load.share if asked.cluster_load is None else asked.cluster_load,
+            needed.mib,
+            needed.note,
+            asked.total_samples,
+            critical=by_priority and asked.priority == Priority.CRITICAL,
+            off_peak=asked.off_peak,
+        )
+        team_id = asked.team.pk if asked.team else None
+        stock = [
+            s for s in self.stock.of_pools if not team_id or s.only_for_team in (None, team_id)
+        ]
+        plan = rules.plan(self.policy, request, [one.offer for one in stock])
+        if plan.pool:
+            return plan
+        return rules.plan(self.policy, request, self.stock.presets(spot=plan.use_spot))
+
+    def update(self, run: Run) -> None:
+        """Sets its `plan` and `market`, without saving. Raises ValidationError like `answer`."""
+        if run.market == RunMarket.AUTO:
+            run.market_by_policy = True
+        needed, binding = _memory_of(run)
+        request = Request(
+            self.policy.score_of(run.priority),
+            self.load.share,
+            needed.mib,
+            needed.note,
+            run.total_samples,
+            run.nodes,
+            critical=run.priority == Priority.CRITICAL,
+            off_peak=run.off_peak,
+            settled=_settled_market(run),
+        )
+        offers = [stock.offer for stock in self.stock.of_pools if _suits(stock, run)]
+        plan = rules.plan(self.policy, request, offers)
+        run.plan = _storable(asdict(plan)) | {"memory_binds": binding}
+        if run.market_by_policy:
+            run.market = RunMarket.SPOT if plan.use_spot else RunMarket.ON_DEMAND
+
+    def stock_for(self, run: Run) -> Stock | None:
+        """Of the cloud pool in its plan."""
+        planned = run.plan.get("pool_id")
+        found = (s for s in self.stock.of_pools if s.pool.pk == planned and s.pool.is_cloud)
+        return next(found, None)
+
+
+def _memory_of(run: Run) -> tuple[memory.Needed, bool]:
+    """And whether it binds everywhere. A workload only guides the choice among pools."""
+    if run.model_size:
+        estimated = memory.of_model(run.model_size, run.kind, [run.gpus or 1], run.nodes)
+        if run.gpus and run.required_gpu_memory_mb is None:
+            return estimated, True
+    if run.workload and run.gpus and run.required_gpu_memory_mb is None:
+        return memory.of_workload(run.workload, run.gpus, run.nodes), False
+    return memory.given(run.required_gpu_memory_mb, [run.gpus]), True
+
+
+def _settled_market(run: Run) -> Spot | None:
+    spot = run.market == RunMarket.SPOT
+    market = "Spot" if spot else "On-demand"
+    if run.pool and run.pool.is_cloud:
+        return Spot(run.pool.is_spot, True, f"{run.pool.get_market_display()}, as its pool is.")
+    if run.pool or run.market == RunMarket.EXISTING:
+        return Spot(
+            False, run.market_by_policy or run.market != "on_demand", "It launches nothing."
+        )
+    if not run.market_by_policy:
+        return Spot(spot, spot, f"{market}, as it asked.")
+    if run.is_admitted and run.plan:  # its budgets agreed to that price
+        why = f"{market}, as the policy decided when it first took a place."
+        return Spot(spot, run.plan["tolerates_spot"], why)
+    return None
+
+
+def _suits(stock: Stock, run: Run) -> bool:
+    pool = stock.pool
+    if run.pool_id not in (None, pool.pk):
+        return False
+    if pool.is_cloud and not run.pool_id:
+        # Without a GPU of its own, it would keep a GPU machine up for nothing.
+        unwanted = run.market == RunMarket.EXISTING or (not run.gpus and stock.offer.gpus)
+        if unwanted or run.profile_id not in (None, pool.profile_id):
+            return False
+    return (
+        stock.only_for_team in (None, run.team_id)
+        and all(is_model(run.gpu_model, name) for name in stock.gpu_names)
+        and (not run.instance_types or set(stock.instance_types) <= set(run.instance_types))
+        and run.checkpoint_account_id in (None, stock.account_id)
+    )
+
+
+def _storable(plan: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: f"{v:f}" if isinstance(v, Decimal) else v for name, v in plan.items()}
+
+
+def uses_spot(run: Run) -> bool:
+    """For the machines that it launches. Runs from before there were plans have none."""
+    return bool(run.plan.get("use_spot", run.market == RunMarket.SPOT))
+
+
+def memory_needed(run: Run) -> int:
+    """On any GPU that it takes, in MiB."""
+    return (run.plan.get("required_gpu_memory_mb") or 0) if run.plan.get("memory_binds") else 0
+
+
+def for_job(run: Run) -> dict[str, Any]:
+    """`GPULEDGER_PLAN`. Installed helpers read it: add keys, and never change one."""
+    asked = {"kind": run.kind, "priority": run.priority, "total_samples": run.total_samples}
+    return asked | {"pool": run.plan.get("placed_in")} | {n: run.plan[n] for n in _TOLD_TO_JOBS}

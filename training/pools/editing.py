@@ -1,0 +1,114 @@
+"""Saving and deleting pools, for the pages, the API and the admin site alike."""
+
+from collections.abc import Iterable
+
+from django.core.exceptions import ValidationError
+from django.db import transaction
+from django.db.models import Q, QuerySet
+from django.utils import timezone
+
+from core import audit, live, locks, teams
+from core.models.organisation import name_key
+from core.wakeups import wake
+from fleet import specs
+from fleet.launching import requests
+from fleet.models import Host, HostStatus, Market
+from training.models import Pool, Run
+from training.pools import growing
+
+
+def eligible_hosts() -> QuerySet[Host]:
+    """A machine that a run or a pool launched is theirs to end."""
+    launch = "instance__attempt__launch"
+    managed = Q(**{f"{launch}__run__gt": ""}) | Q(**{f"{launch}__for_pool__gt": 0})
+    return Host.objects.filter(status=HostStatus.ATTACHED).exclude(managed)
+
+
+def check(pool: Pool, hosts: Iterable[Host] = ()) -> None:
+    """Raises ValidationError, by field."""
+    pool.clean_fields(exclude=[field.name for field in Pool._meta.fields if not field.editable])
+    pool.name = " ".join(pool.name.split())
+    others = Pool.objects.current().exclude(pk=pool.pk)
+    if name_key(pool.name) in map(name_key, others.values_list("name", flat=True)):
+        raise ValidationError({"name": f"A pool called “{pool.name}” already exists."})
+    if before := Pool.objects.filter(pk=pool.pk).first():
+        if before.deleted_at:
+            raise ValidationError(f"The pool {before} has been deleted.")
+        if before.kind != pool.kind:
+            raise ValidationError({"kind": "A pool keeps its kind. Make another pool."})
+    if pool.is_cloud:
+        _check_cloud(pool, list(hosts))
+    else:
+        _check_hosts(pool, list(hosts))
+
+
+def _check_hosts(pool: Pool, hosts: list[Host]) -> None:
+    for name in ("profile", "instance_types", "team", "purpose", "fixed_size"):
+        if getattr(pool, name):
+            raise ValidationError({name: "This is for cloud pools only."})
+    already = set(pool.hosts.all()) if pool.pk else set()
+    eligible = set(eligible_hosts().filter(pk__in=[host.pk for host in hosts]))
+    for host in hosts:
+        if host not in eligible | already:
+            problem = f"{host} is not attached, or was launched by a run or a pool."
+            raise ValidationError({"hosts": problem})
+    taken = Pool.objects.current().exclude(pk=pool.pk).filter(hosts__in=hosts)
+    if found := taken.values_list("hosts__name", "name").first():
+        raise ValidationError({"hosts": f"{found[0]} is already in the pool {found[1]}."})
+
+
+def _check_cloud(pool: Pool, hosts: list[Host]) -> None:
+    if hosts:
+        raise ValidationError({"hosts": "A cloud pool launches its own machines."})
+    if not pool.profile:
+        raise ValidationError({"profile": "A cloud pool needs a launch profile."})
+    if not pool.instance_types:
+        raise ValidationError({"instance_types": "Give at least one type, or choose a preset."})
+    if pool.min_size > pool.max_size:
+        raise ValidationError({"max_size": f"It is below the fewest machines, {pool.min_size}."})
+    if pool.fixed_size is not None and not pool.min_size <= pool.fixed_size <= pool.max_size:
+        limits = f"the fewest and the most machines, {pool.min_size} and {pool.max_size}"
+        raise ValidationError({"fixed_size": f"It must be between {limits}."})
+    if pool.on_demand_fallback and pool.market != Market.SPOT:
+        raise ValidationError({"on_demand_fallback": "This is for spot pools only."})
+    pool.instance_types = list(dict.fromkeys(pool.instance_types))
+    known = specs.known()
+    if unknown := [name for name in pool.instance_types if name not in known]:
+        problem = f"{unknown[0]} is not a type that GPU Ledger knows."
+        raise ValidationError({"instance_types": problem})
+    if len({bool(known[name].gpu_count) for name in pool.instance_types}) > 1:
+        raise ValidationError({"instance_types": "Either all of them have GPUs, or none."})
+    if not pool.pk:  # an older pool must stay editable while its account cannot launch
+        requests.check(growing.plan(pool, 1), actor=None)
+
+
+@transaction.atomic
+def save(pool: Pool, *, hosts: Iterable[Host] | None = None, actor: audit.Actor) -> None:
+    """With `hosts` left out, it keeps those that it has."""
+    locks.hold_until_commit("pools")
+    before = list(pool.hosts.all()) if pool.pk else []
+    chosen = before if hosts is None else list(hosts)
+    check(pool, chosen)
+    pool.purpose = teams.purpose_named(pool.purpose)
+    audit.save(pool, actor=actor, also={"hosts": (before, chosen)})
+    pool.hosts.set(chosen)
+    _changed(pool)
+
+
+@transaction.atomic
+def delete(pool: Pool, *, actor: audit.Actor) -> None:
+    """Its machines drain, and are then terminated. Hosts that you have only leave it."""
+    locks.hold_until_commit("runs")  # as submitting does
+    if run := Run.objects.filter(pool=pool, ended_at=None).first():
+        raise ValidationError(f"The run {run} names this pool. Cancel it, or let it end, first.")
+    if Pool.objects.current().filter(pk=pool.pk).update(deleted_at=timezone.now()):
+        pool.hosts.clear()
+        audit.record(actor, "deleted", pool)
+        _changed(pool)
+
+
+def _changed(pool: Pool) -> None:
+    now = timezone.now()
+    Pool.objects.filter(pk=pool.pk).update(changed_at=now, due_at=now, declined_at=None)
+    wake("training.tend_pools")
+    live.publish("runs")

@@ -1,0 +1,154 @@
+"""Reading how a pool's machines and its queue stand, in a fixed number of queries."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from statistics import fmean
+
+from django.db.models import Q, QuerySet
+
+from core import heartbeats
+from fleet.models import Gpu, Host, HostStatus, Instance, InstanceState, Interruption, Launch
+from fleet.models.instances import GONE_STATES
+from training.models import Job, Pool, Run, RunKind
+from training.pools.autoscaling import Readings
+from training.pools.roster import Member
+from training.scheduling.supply import LEFT_FOR_AWS
+
+SILENT_FOR = timedelta(minutes=10)
+# Then a machine that has sent readings, and never asked for a job, will not.
+_READY_WITHIN = timedelta(minutes=30)
+DEPTH_LASTS = timedelta(seconds=60)
+NEVER_ASKED = "Its agent does not ask for jobs."
+
+
+def launches(pool: Pool) -> QuerySet[Launch]:
+    return Launch.objects.filter(for_pool=pool.pk)
+
+
+def ever_had(pool: Pool) -> QuerySet[Instance]:
+    if pool.is_cloud:
+        return Instance.objects.filter(attempt__launch__for_pool=pool.pk)
+    attached = pool.hosts.filter(status=HostStatus.ATTACHED)
+    return Instance.objects.filter(pk__in=attached.values("instance"))
+
+
+def instances(pool: Pool) -> QuerySet[Instance]:
+    return ever_had(pool).exclude(state__in=GONE_STATES)
+
+
+def of(pool: Pool, now: datetime) -> list[Member]:
+    machines = list(instances(pool).select_related("attempt__launch").order_by("pk"))
+    survey = _Survey(pool, [machine.pk for machine in machines], now)
+    return [survey.member(machine) for machine in machines]
+
+
+def readings(pool: Pool, members: Sequence[Member], now: datetime) -> Readings:
+    serving = [member for member in members if member.counts and not member.draining]
+    jobs = Job.objects.filter(
+        ended_at=None, attempt__want="run", host__instance__in=[m.instance_id for m in members]
+    )
+    reports = jobs.exclude(queue_depth=None).values_list("queue_depth", "queue_depth_at")
+    waiting = list(queued(pool).values_list("nodes", "kind", "pool"))
+    return Readings(
+        utilization=[member.utilization for member in serving if member.ready],
+        starting=sum(not member.ready for member in serving),
+        waiting_runs=len(waiting),
+        standby_runs=sum(kind == RunKind.INFERENCE and bool(named) for _, kind, named in waiting),
+        widest_run=max((nodes for nodes, _, _ in waiting), default=0),
+        depths=[depth if at and now - at <= DEPTH_LASTS else None for depth, at in reports],
+    )
+
+
+def queued(pool: Pool) -> QuerySet[Run]:
+    waiting = Run.objects.exclude(waiting_since=None).filter(held_since=None)
+    if pool.is_cloud:
+        return waiting.filter(queued_for=pool)
+    return waiting.filter(Q(pool=pool) | Q(plan__pool_id=pool.pk))
+
+
+class _Survey:
+    def __init__(self, pool: Pool, ids: list[int], now: datetime) -> None:
+        self.pool, self.now = pool, now
+        hosts = Host.objects.filter(instance__in=ids, status=HostStatus.ATTACHED)
+        lean = hosts.select_related("runner").defer("identity_document")
+        self._hosts = {host.instance_id: host for host in lean}
+        self._gpus, self._jobs = defaultdict(list), defaultdict(list)
+        for gpu in Gpu.objects.filter(host__in=hosts, present=True):
+            self._gpus[gpu.host_id].append(gpu)
+        at_work = Job.objects.filter(attempt__ended_at=None, host__instance__in=ids)
+        about = ("host__instance", "attempt__run", "attempt__run__kind", "attempt__run__pool")
+        for pk, run_id, kind, named, depth, want in at_work.values_list(
+            *about, "queue_depth", "attempt__want"
+        ):
+            serves = kind == RunKind.INFERENCE and named == pool.pk and depth is not None
+            self._jobs[pk].append((run_id, serves, want != "run"))
+        notices = Interruption.objects.filter(instance__in=ids, kind=Interruption.Kind.INTERRUPTION)
+        self._deadlines = dict(notices.values_list("instance", "deadline"))
+        waiting = Run.objects.exclude(waiting_since=None).filter(checkpoint_host__in=hosts)
+        self._awaited = set(waiting.values_list("checkpoint_host__instance", flat=True))
+        self._up_for = heartbeats.up_for(now)
+
+    def member(self, machine: Instance) -> Member:
+        host, jobs = self._hosts.get(machine.pk), self._jobs[machine.pk]
+        deadline = self._deadlines.get(machine.pk)
+        ending = machine.asked_to == "terminate" or machine.state == "shutting-down"
+        return Member(
+            machine.pk,
+            host.name if host else machine.provider_id,
+            ready=bool(host and hasattr(host, "runner")),
+            utilization=self._utilization(machine, host) if host else None,
+            unfit=self._why_unfit(machine, host),
+            going=ending or bool(deadline and self.now < deadline + LEFT_FOR_AWS),
+            draining=machine.pk in self.pool.draining,
+            jobs=len(jobs),
+            replicas=[run_id for run_id, serves, _ in jobs if serves],
+            displacing=any(leaving for _, _, leaving in jobs),
+            keeps_checkpoints=machine.pk in self._awaited,
+        )
+
+    def _utilization(self, machine: Instance, host: Host) -> float | None:
+        """Of its processors, if it has no GPU."""
+        if not machine.gpu_count:
+            fresh = host.fresh_until and host.fresh_until > self.now
+            return host.latest.get("cpu_percent") if fresh else None
+        gpus = self._gpus[host.pk]
+        read = [
+            gpu.latest.get("mean_utilization", gpu.latest.get("utilization"))
+            for gpu in gpus
+            if gpu.fresh_until > self.now and not gpu.suspect
+        ]
+        known = [percent for percent in read if percent is not None]
+        return fmean(known) if known and len(known) == len(gpus) else None
+
+    def _why_unfit(self, machine: Instance, host: Host | None) -> str:
+        if machine.pk in self._deadlines:
+            return "AWS is reclaiming it."
+        # Until a sync says otherwise, one whose state is unknown may well be running.
+        if machine.asked_to or machine.state in (InstanceState.STOPPING, InstanceState.STOPPED):
+            return f"It is {machine.state_label.lower()}."
+        if host and host.drained_at:
+            return "Someone drained it."
+        if host and any(gpu.health for gpu in self._gpus[host.pk]):
+            return "A GPU has failed."
+        return self._why_silent(machine, host) or self._why_outdated(machine)
+
+    def _why_silent(self, machine: Instance, host: Host | None) -> str:
+        if host and hasattr(host, "runner"):
+            silent = min(self._up_for, self.now - host.runner.heard_at) > SILENT_FOR
+            return "Its agent has gone silent." if silent else ""
+        late = min(self._up_for, self.now - machine.first_seen_at) > _READY_WITHIN
+        return NEVER_ASKED if late else ""
+
+    def _why_outdated(self, machine: Instance) -> str:
+        pool = self.pool
+        if not pool.is_cloud or not machine.attempt:
+            return ""
+        launch = machine.attempt.launch
+        same = (
+            machine.attempt.instance_type in pool.instance_types
+            and (launch.market, launch.team_id) == (pool.market, pool.team_id)
+            and launch.purpose == pool.purpose
+            and pool.profile_id in (None, launch.profile_id)
+        )
+        return "" if same else "It was launched before the pool was changed."

@@ -1,0 +1,159 @@
+"""One look at a pool: measure it, set its target, and launch, drain and end machines to suit."""
+
+import logging
+from dataclasses import asdict
+from datetime import datetime, timedelta
+
+from django.db import InterfaceError, OperationalError, transaction
+from django.utils import timezone
+
+from core import live
+from core.wakeups import wake
+from fleet.launching import sweep
+from fleet.models import Instance, LaunchState
+from training.models import Pool, PoolDecision, PoolSample
+from training.pools import autoscaling, growing, members, roster
+from training.pools.autoscaling import History, Readings
+from training.pools.roster import Member, Roster
+from training.scheduling import watching
+
+logger = logging.getLogger(__name__)
+Action = PoolDecision.Action
+
+EVERY = timedelta(seconds=10)
+KEPT_FOR = timedelta(days=30)
+_SURPLUS = "The pool has more machines than its target."
+_STATE = ["target_size", "reason", "obstacle", "growing_at", "history", "draining", "due_at"]
+_STATE += ["held_since", "declined_at"]
+
+
+def tend_due() -> None:
+    for pool_id in Pool.objects.filter(due_at__lte=timezone.now()).values_list("pk", flat=True):
+        try:
+            tend(pool_id)
+        except (OperationalError, InterfaceError):
+            raise
+        except Exception:  # one pool's trouble must not hold up the others
+            logger.exception("Could not tend pool %s", pool_id)
+            Pool.objects.filter(pk=pool_id).update(due_at=timezone.now() + EVERY)
+
+
+def tend(pool_id: int) -> None:
+    with transaction.atomic():
+        pool, now = Pool.objects.select_for_update(no_key=True).get(pk=pool_id), timezone.now()
+        if not pool.due_at or pool.due_at > now:
+            return
+        vacated = _Look(pool, now).take()
+    # A run's lock comes before a pool's.
+    if vacated:
+        for run_id in vacated.replicas:
+            watching.displace(run_id, f"The pool {pool} is draining {vacated.name}.")
+
+
+def hasten_held() -> None:
+    if Pool.objects.exclude(held_since=None).update(due_at=timezone.now()):
+        wake("training.tend_pools")
+
+
+def expire() -> None:
+    old = timezone.now() - KEPT_FOR
+    PoolSample.objects.filter(at__lt=old).delete()
+    PoolDecision.objects.filter(at__lt=old).delete()
+
+
+class _Look:
+    def __init__(self, pool: Pool, now: datetime) -> None:
+        self.pool, self.now = pool, now
+        # Before its machines, so that one which arrives meanwhile is not launched again.
+        self.launching = members.launches(pool).filter(state=LaunchState.LAUNCHING).exists()
+        self.members = members.of(pool, now)
+
+    def take(self) -> Member | None:
+        """Returns a machine whose serving jobs should now stop."""
+        pool, vacated = self.pool, None
+        shown = (pool.target_size, pool.reason, pool.obstacle)
+        readings = members.readings(pool, self.members, self.now)
+        if pool.is_cloud:
+            self._set_target(readings)
+            most = max(pool.max_size, pool.target_size)
+            drawn = roster.draw_up(self.members, pool.target_size, most)
+            self._shrink(drawn)
+            self._grow(drawn)
+            vacated = None if self.launching else drawn.next_to_vacate
+        else:
+            pool.target_size = len(self.members)
+        gone = pool.deleted_at and not (pool.is_cloud and (self.members or self.launching))
+        pool.due_at = None if gone else self.now + EVERY
+        pool.save(update_fields=_STATE)
+        if self._sample(readings) or shown != (pool.target_size, pool.reason, pool.obstacle):
+            live.publish("runs")
+        return vacated
+
+    def _note(self, action: str, text: str) -> None:
+        pool = self.pool
+        pool.decisions.create(at=self.now, action=action, target_size=pool.target_size, text=text)
+        live.publish("runs")
+
+    def _set_target(self, readings: Readings) -> None:
+        pool, before = self.pool, self.pool.target_size
+        if pool.deleted_at:
+            decision = autoscaling.Decision(0, "It has been deleted.", History())
+        else:
+            history = History(**pool.history)
+            decision = autoscaling.decide(pool, before, readings, history, self.now.timestamp())
+        pool.target_size, pool.reason = decision.size, decision.reason
+        pool.history = asdict(decision.history)
+        if decision.size != before:
+            action = Action.SCALE_UP if decision.size > before else Action.SCALE_DOWN
+            self._note(action, f"From {before} to {decision.size}. {decision.reason}")
+
+    def _shrink(self, drawn: Roster) -> None:
+        for member in drawn.staying:
+            if member.draining:
+                self._note(Action.KEEP, f"{member.name} takes work again.")
+        for member in drawn.draining:
+            why = member.unfit or _SURPLUS
+            if member.jobs and not member.draining:
+                self._note(Action.DRAIN, f"{member.name} takes no new work. {why}")
+            elif not member.jobs:
+                machine = Instance.objects.filter(pk=member.instance_id)
+                sweep.terminate(machine, why)
+                if machine.filter(asked_to="terminate").exists():
+                    self._note(Action.TERMINATE, f"{member.name} is empty, and is ended. {why}")
+        lost = [member for member in self.members if member.going]
+        for member in lost:
+            if not member.draining:
+                self._note(Action.DRAIN, f"{member.name} is lost. {member.unfit}".strip())
+        self.pool.draining = [member.instance_id for member in (*drawn.draining, *lost)]
+
+    def _grow(self, drawn: Roster) -> None:
+        pool, obstacle = self.pool, ""
+        if not drawn.lacking:
+            growing.withdraw(pool)
+        elif not self.launching:
+            launch, obstacle = growing.launch(pool, drawn.lacking, self.now)
+            if launch:
+                self.launching = True
+                kinds = f"{launch.get_market_display().lower()}: {', '.join(launch.instance_types)}"
+                count = autoscaling.machines(launch.count)
+                self._note(Action.LAUNCH, f"Launching {count} ({kinds}).")
+            elif not pool.obstacle:
+                self._note(Action.WAIT, obstacle)
+        if self.launching or not all(member.ready for member in drawn.staying):
+            pool.growing_at = self.now
+        pool.obstacle = obstacle
+
+    def _sample(self, readings: Readings) -> bool:
+        """Returns whether it was time for one."""
+        minute = self.now.replace(second=0, microsecond=0)
+        if self.pool.samples.filter(at=minute).exists():
+            return False
+        self.pool.samples.create(
+            at=minute,
+            utilization=readings.mean_utilization,
+            queue_depth=None if None in readings.depths else readings.known_depth,
+            ready=len(readings.utilization),
+            machines=len(self.members),
+            target_size=self.pool.target_size,
+        )
+        return True

@@ -1,0 +1,117 @@
+"""What would happen to a run that was submitted now. It has been checked, and has a plan."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.utils import timezone
+
+from core.models import User
+from fleet.admission import Verdict
+from fleet.launching import requests
+from fleet.models import LaunchProfile
+from training import budgeting
+from training.models import Pool, Priority, Run, RunMarket
+from training.planning.planner import Planner
+from training.scheduling import choosing, machines, queue, queueing, turns
+from training.scheduling.queueing import Board
+
+_STARTS_NOW = "It would start now, "
+
+
+@dataclass(frozen=True)
+class Preview:
+    outlook: str
+    hourly_cost: Decimal | None
+    """Of the machines that it would launch. None if it would launch none, or they are unpriced."""
+    warnings: list[str]
+    price: budgeting.Price | None = None
+    """Of the place that it would get, now or once that is free."""
+    budget_check: Verdict | None = None
+    plan: dict[str, Any] | None = None
+
+
+def of(run: Run, actor: User) -> Preview:
+    planner = Planner(timezone.now())
+    board, place = queue.board(planner), queueing.order(queue.entry_of(run, planner))
+    for other, entry in queue.waiting(planner):
+        if queueing.order(entry) < place and not other.held_since:
+            board.apply(entry, board.decide(entry))
+    found = replace(_where_it_would_go(run, actor, board, planner), plan=run.plan)
+    if not found.price or not (verdict := budgeting.preview(run, found.price)):
+        return found
+    outlook = found.outlook
+    if verdict.held and outlook.startswith(_STARTS_NOW):
+        outlook = f"Once its budget allows, it would start {outlook.removeprefix(_STARTS_NOW)}"
+    return replace(found, outlook=outlook, budget_check=verdict)
+
+
+def warnings_for(run: Run, actor: User) -> list[str]:
+    """Without going through the queue, which would make a long sweep slow to submit."""
+    planner = Planner(timezone.now())
+    return _where_it_would_go(run, actor, queue.board(planner), planner).warnings
+
+
+def _where_it_would_go(run: Run, actor: User, board: Board, planner: Planner) -> Preview:
+    entry = queue.entry_of(run, planner)
+    # What it would find later is the best guess that there is of its price and its risks.
+    decision = board.decide(replace(entry, postponed=""))
+    found = _outcome(run, actor, board, decision, planner)
+    return replace(found, outlook=entry.postponed) if entry.postponed else found
+
+
+def _outcome(
+    run: Run, actor: User, board: Board, decision: queueing.Decision, planner: Planner
+) -> Preview:
+    entry = queue.entry_of(run, planner)
+
+    def on_hosts(outlook: str) -> Preview:
+        seats = decision.seats or decision.kept or choosing.once_free(entry.need, board.machines)
+        first = seats[0].machine if seats else None
+        pool = Pool.objects.get(pk=first.pool_id) if first and first.pool_launched else None
+        warnings = _warnings(run, pool.profile if pool else None)
+        return Preview(
+            outlook, None, [*warnings], budgeting.price_of_seats(seats) if seats else None
+        )
+
+    where = ", ".join(seat.machine.name for seat in decision.seats or decision.kept)
+    if decision.victims:
+        who = ", ".join(victim.label for victim in decision.victims)
+        return on_hosts(f"{_STARTS_NOW}on {where}, once {who} had saved and made way.")
+    if decision.seats or decision.clearing:
+        return on_hosts(f"{_STARTS_NOW}on {where}.")
+    stock = planner.stock_for(run) if decision.lacks_room else None
+    if stock and turns.waits_for(stock, run, entry, planner.now):
+        outlook = f"No host has room, so it would join the queue of the pool {stock.pool}."
+        warnings = [*_warnings(run, stock.pool.profile)]
+        return Preview(outlook, None, warnings, turns.price_in(stock, run))
+    if run.market == RunMarket.EXISTING or run.pool_id or not decision.lacks_room:
+        return on_hosts(f"It would wait. {decision.why_not}")
+    try:
+        launch = machines.plan(run, run.nodes)
+        found = requests.check(launch, actor=actor)
+    except ValidationError as refusal:
+        why = f"{decision.why_not} It cannot launch machines. {' '.join(refusal.messages)}"
+        return on_hosts(f"It would wait. {why}")
+    first = found.first_choice
+    market = launch.get_market_display().lower()
+    outlook = f"No host has room, so it would launch {run.nodes} × {first.instance_type}, {market}."
+    warnings = [*_warnings(run, launch.profile), *found.warnings]
+    price = budgeting.price_of_launch(run, found, run.nodes)
+    return Preview(outlook, found.hourly_cost, warnings, price)
+
+
+def _warnings(run: Run, launched_with: LaunchProfile | None) -> Iterator[str]:
+    if run.off_peak and run.priority == Priority.CRITICAL:
+        yield "A critical run starts at once, so it does not wait for off-peak hours."
+    if run.checkpoint_place or (launched_with and launched_with.checkpoint_place):
+        return
+    if launched_with:
+        yield (
+            "It has no checkpoint place, so its checkpoints are lost with its machines: when AWS "
+            "interrupts them, and when it ends. Give an s3:// address."
+        )
+    elif run.nodes > 1:
+        yield "It has no checkpoint place that all its nodes can read, so it could not resume."

@@ -1,0 +1,47 @@
+"""Reading the queue, and the hosts that it waits for, for `queueing` to decide on."""
+
+from datetime import timedelta
+
+from training.models import Priority, Quota, Run
+from training.planning import off_peak
+from training.planning.planner import Planner
+from training.scheduling import placing, queueing, quotas
+from training.scheduling.queueing import Board, Entry
+
+
+def waiting(planner: Planner) -> list[tuple[Run, Entry]]:
+    """In the order that they are served."""
+    found = Run.objects.exclude(waiting_since=None).order_by()
+    lean = found.defer("command", "setup", "env", "metrics", "helpers", "sealed_secrets")
+    if not (runs := list(lean.select_related("profile", "checkpoint_host"))):
+        return []
+    provided = set(quotas.with_machines(found).values_list("pk", flat=True))
+    entries = [(run, entry_of(run, planner, has_machines=run.pk in provided)) for run in runs]
+    return sorted(entries, key=lambda pair: queueing.order(pair[1]))
+
+
+def entry_of(run: Run, planner: Planner, *, has_machines: bool = False) -> Entry:
+    now, fresh = planner.now, run.is_fresh
+    return Entry(
+        run.pk or 2**62,  # a preview comes last
+        placing.need_of(run, now),
+        run.priority,
+        timedelta(hours=float(run.max_hours)),
+        due_by=run.start_by if fresh and off_peak.is_due(run.start_by, now) else None,
+        postponed=_why_postponed(run, planner) if fresh and not has_machines else "",
+        has_machines=has_machines,
+    )
+
+
+def _why_postponed(run: Run, planner: Planner) -> str:
+    if not run.off_peak or run.priority == Priority.CRITICAL:
+        return ""
+    opens = off_peak.waits_until(planner.peak, run.start_by, planner.now)
+    return f"It waits for off-peak hours, from {planner.peak.local(opens)}." if opens else ""
+
+
+def board(planner: Planner) -> Board:
+    holders = placing.holders(planner.now)
+    limits = dict(Quota.objects.values_list("team", "gpus"))
+    machines = placing.survey(planner.now, holders)
+    return Board(machines, holders.values(), planner.now, limits, quotas.used() if limits else {})

@@ -1,0 +1,229 @@
+"""Who starts, who makes way and who waits, in one pass over the queue. No database, no clock.
+
+A run that lacks room keeps the GPUs that will be free soonest. Runs behind it may use those only
+if they will be gone by then, or can be preempted. That is EASY backfilling, going by runs' caps.
+"""
+
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+
+from training.models import Priority
+from training.scheduling import choosing
+from training.scheduling.choosing import Card, Holder, Machine, Need, Seat, Takeable
+
+_RANKS = {priority: rank for rank, priority in enumerate(Priority.values)}
+_PREEMPTIBLE = (Priority.LOW, Priority.BACKGROUND)
+
+
+@dataclass(frozen=True)
+class Entry:
+    run_id: int
+    need: Need
+    priority: str = Priority.NORMAL
+    longest: timedelta = timedelta(hours=24)
+    due_by: datetime | None = None
+    """Its deadline, once that is near."""
+    postponed: str = ""
+    """Why it does not want to start yet."""
+    has_machines: bool = False
+    """Its own, if only on their way. They count towards its team's quota already."""
+
+    @property
+    def gpus(self) -> int:
+        return self.need.gpus * self.need.nodes
+
+
+@dataclass(frozen=True)
+class Decision:
+    seats: Sequence[Seat] = ()
+    """It starts on these now."""
+    kept: Sequence[Seat] = ()
+    """Or it waits for these."""
+    kept_until: datetime | None = None
+    victims: Sequence[Holder] = ()
+    clearing: bool = False
+    """What it keeps is being vacated, so it needs nothing else."""
+    why_not: str = ""
+    lacks_room: bool = False
+    """More machines would help it."""
+    over_quota: bool = False
+
+
+def order(entry: Entry) -> tuple[int, float, int]:
+    """By priority, then by a deadline that is near, then by age."""
+    due = entry.due_by.timestamp() if entry.due_by else float("inf")
+    return _RANKS[entry.priority], due, entry.run_id
+
+
+def may_preempt(priority: str, other: str) -> bool:
+    return other in _PREEMPTIBLE and _RANKS[priority] < _RANKS[other]
+
+
+class Board:
+    """The hosts, as the runs ahead in the queue have left them."""
+
+    def __init__(
+        self,
+        machines: Sequence[Machine],
+        holders: Iterable[Holder],
+        now: datetime,
+        quotas: Mapping[int, int] | None = None,
+        used: Mapping[int, int] | None = None,
+    ) -> None:
+        """`quotas` and `used` are GPUs by team."""
+        self.machines, self._holders, self._now = machines, list(holders), now
+        self._quotas, self._used = quotas or {}, dict(used or {})
+        self._kept: dict[int, tuple[str, datetime]] = {}
+        self._awaited: list[Machine] = []
+        self._queueing_for_quota: set[int] = set()
+        self._spoken_for: set[int] = set()
+
+    def decide(self, entry: Entry) -> Decision:
+        """Changes nothing. Ask in the queue's order, and `apply` what is acted on."""
+        if entry.postponed:
+            return Decision(why_not=entry.postponed)
+        excess = self._excess(entry)
+        if excess is not None and entry.need.team_id in self._queueing_for_quota:
+            return Decision(why_not="A run ahead of it waits for its team's GPU quota.")
+        choice = choosing.choose(entry.need, self.machines, self._takeable(entry, choosing.is_free))
+        over = excess is not None and excess > 0
+        if choice.seats and not over:
+            return Decision(seats=choice.seats)
+        if entry.gpus and not entry.has_machines and (made := self._make_room(entry, excess or 0)):
+            return made
+        if over:
+            return Decision(why_not=self._why_over_quota(entry), over_quota=True)
+        waiting = Decision(why_not=choice.why_not, lacks_room=choice.may_launch)
+        return self._reserve(entry, waiting) if entry.gpus and not entry.has_machines else waiting
+
+    def apply(self, entry: Entry, decision: Decision) -> None:
+        if decision.seats:
+            need, ends_by = entry.need, self._now + entry.longest
+            about = (entry.run_id, need.label, need.team_id, entry.priority, entry.gpus)
+            choosing.take(decision.seats, Holder(*about, ends_by, self._now))
+        for seat in decision.kept:
+            assert decision.kept_until
+            for card in seat.cards:
+                self._kept[id(card)] = (entry.priority, decision.kept_until)
+            if not decision.clearing:
+                self._awaited.append(seat.machine)
+        for victim in decision.victims:
+            self._spoken_for.add(victim.run_id)
+        if decision.seats or decision.kept:
+            self.count_towards_quota(entry)
+        if decision.over_quota:
+            self._queueing_for_quota.add(entry.need.team_id)
+
+    def count_towards_quota(self, entry: Entry) -> None:
+        if not entry.has_machines:
+            self._used[entry.need.team_id] = self._used.get(entry.need.team_id, 0) + entry.gpus
+
+    def _excess(self, entry: Entry) -> int | None:
+        """By how many GPUs it would pass its team's quota. None if no quota holds it back."""
+        team_id = entry.need.team_id
+        if team_id not in self._quotas or not entry.gpus or entry.has_machines:
+            return None
+        return self._used.get(team_id, 0) + entry.gpus - self._quotas[team_id]
+
+    def _why_over_quota(self, entry: Entry) -> str:
+        quota, used = self._quotas[entry.need.team_id], self._used.get(entry.need.team_id, 0)
+        return f"It needs {entry.gpus} of its team's quota of {quota} GPUs, and {used} are taken."
+
+    def _takeable(self, entry: Entry, could: Takeable) -> Takeable:
+        ends_by = self._now + entry.longest
+
+        def takeable(card: Card) -> bool:
+            if not could(card):
+                return False
+            if not (kept := self._kept.get(id(card))):
+                return True
+            priority, until = kept
+            fits_the_gap = ends_by <= until or may_preempt(priority, entry.priority)
+            return card.free and until > self._now and fits_the_gap
+
+        return takeable
+
+    def _is_going(self, holder: Holder) -> bool:
+        return holder.leaving or holder.run_id in self._spoken_for
+
+    def _seats_without(
+        self, entry: Entry, gone: Collection[Holder], machines: Sequence[Machine]
+    ) -> Sequence[Seat]:
+        """Where it could go once these runs have left, with any that are leaving anyway."""
+        ids = {holder.run_id for holder in gone}
+
+        def vacated(card: Card) -> bool:
+            if not card.holder:
+                return card.free or (card.healthy and card.cooling)
+            return card.healthy and (card.holder.run_id in ids or self._is_going(card.holder))
+
+        return choosing.seat(entry.need, machines, self._takeable(entry, vacated)).seats
+
+    def _fewest_of(
+        self, entry: Entry, holders: Sequence[Holder]
+    ) -> tuple[Sequence[Seat], list[Holder]]:
+        """Seats, and who must leave them: from as early in the list as will do, and none spare."""
+        if not (seats := self._seats_without(entry, holders, self.machines)):
+            return (), []
+        enough = bisect_left(
+            range(len(holders)),
+            True,
+            key=lambda count: bool(self._seats_without(entry, holders[:count], self.machines)),
+        )
+        seats = self._seats_without(entry, holders[:enough], self.machines)
+        hosts = [seat.machine for seat in seats]
+        there = {card.holder for host in hosts for card in host.cards}
+        needed = [holder for holder in holders[:enough] if holder in there]
+        for holder in needed[::-1]:
+            others = [other for other in needed if other is not holder]
+            if fewer := self._seats_without(entry, others, hosts):
+                seats, needed = fewer, others
+        return seats, needed
+
+    def _preemptible(self, entry: Entry) -> list[Holder]:
+        """The lowest priority first, then whichever has the least unsaved work."""
+        found = [h for h in self._holders if may_preempt(entry.priority, h.priority) and h.gpus]
+        found = [holder for holder in found if not self._is_going(holder)]
+        return sorted(found, key=lambda h: (_RANKS[h.priority], h.saved_at, h.run_id), reverse=True)
+
+    def _make_room(self, entry: Entry, excess: int) -> Decision | None:
+        candidates = self._preemptible(entry)
+        seats, victims = self._fewest_of(entry, candidates)
+        if not seats:
+            return None
+        own = [h for h in self._holders if h.team_id == entry.need.team_id]
+        excess -= sum(h.gpus for h in own if self._is_going(h) or h in victims)
+        extra = [h for h in candidates if h.team_id == entry.need.team_id and h not in victims]
+        if sum(holder.gpus for holder in extra) < excess:
+            return None
+        for holder in extra[::-1]:
+            if sum(other.gpus for other in extra) - holder.gpus >= excess:
+                extra.remove(holder)
+        victims += extra
+        leaving = [card.holder for seat in seats for card in seat.cards if card.holder]
+        names = list(dict.fromkeys(holder.label for holder in (*victims, *leaving)))
+        who = f"{', '.join(names[:3])}{' and others' * (len(names) > 3)}"
+        why = f"It waits for {who} to save and stop." if names else "Its GPUs are coming free."
+        return Decision(
+            kept=seats, kept_until=self._now, victims=victims, clearing=True, why_not=why
+        )
+
+    def _reserve(self, entry: Entry, waiting: Decision) -> Decision:
+        # Its turn comes after the run that waits for the same hosts. More would idle too many GPUs.
+        if self._awaited and choosing.once_free(entry.need, self._awaited):
+            return waiting
+
+        def gone_by(holder: Holder) -> datetime:
+            return self._now if may_preempt(entry.priority, holder.priority) else holder.ends_by
+
+        seats, awaited = self._fewest_of(entry, sorted(self._holders, key=gone_by))
+        if not seats:
+            return waiting
+        until = max([self._now, *map(gone_by, awaited)])
+        where = ", ".join(seat.machine.name for seat in seats[:3]) + " and more" * (len(seats) > 3)
+        turn = (
+            f"It is next on {where}, which runs' caps will free by {until:%d %b %H:%M} UTC."
+        )
+        return replace(waiting, kept=seats, kept_until=until, why_not=f"{waiting.why_not} {turn}")

@@ -1,0 +1,5 @@
+from typing import Any
+
+PAGES: list[Any] = []
+RESOURCES: dict[str, Any] = {}
+API: list[Any] = []
