@@ -5,33 +5,39 @@ from typing import Any
 
 from django import forms
 from django.core.exceptions import ValidationError
+from django.db.models import Q, QuerySet
 from django.http import QueryDict
+from django.utils import timezone
 
 from core import access
 from core.access import Can
-from core.models import User
+from core.models import Team, User
 from core.pages.base import Form
 from fleet.models import LaunchProfile
 from training import secrets, uploads
-from training.models import Run
+from training.models import Pool, Run, RunKind
 from training.pages import variables
+from training.planning.planner import Planner
 
 _AS_TYPED = {"spellcheck": "false", "autocapitalize": "off"}
 _SHELL = {"rows": 2, "class": "code"} | _AS_TYPED
 _MORE = {
     "Environment": ("setup", "env", "secrets", "keep_secrets"),
+    "Work": ("kind", "total_samples", "model_size", "required_gpu_memory_mb"),
     "Machines": (
         "nodes",
         "processes_per_node",
-        "market",
+        "pool",
         "profile",
+        "market",
         "on_demand_fallback",
         "instance_types",
     ),
     "Checkpoints and recovery": ("checkpoint_place", "max_recoveries", "max_restarts"),
-    "Queue and cost": ("priority", "purpose"),
+    "Queue and cost": ("priority", "purpose", "start_by", "off_peak"),
 }
-_WIDE = {*_MORE["Environment"], "on_demand_fallback", "instance_types", "checkpoint_place"}
+_WIDE = {*_MORE["Environment"], "market", "on_demand_fallback", "instance_types"}
+_WIDE |= {"checkpoint_place", "start_by", "off_peak"}
 
 
 class RunFields(forms.ModelForm[Run]):
@@ -59,6 +65,10 @@ class RunFields(forms.ModelForm[Run]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.fields["request_id"].show_hidden_initial = False
+        pool: Any = self.fields["pool"]
+        pool.queryset = Pool.objects.current()
+        if self.is_bound and not self.data.get("kind"):  # as forms were before runs had one
+            self.show_instead(kind=RunKind.TRAINING)
 
     def full_clean(self) -> None:
         super().full_clean()
@@ -100,9 +110,17 @@ class RunForm(Form, RunFields):
             team.queryset = user.teams.all()
         if team.queryset.count() == 1:
             team.empty_label = None
+        self._offer_pools(team.queryset)
+        self.fields["off_peak"].help_text = _about_off_peak()
         self.fields["command"].help_text = "A shell command, run in the code's folder."
         self.fields["gpus"].help_text = "0 runs it on CPUs alone."
         self._offer_secrets(source)
+
+    def _offer_pools(self, teams: QuerySet[Team]) -> None:
+        pool: Any = self.fields["pool"]
+        pool.queryset = pool.queryset.filter(Q(shared=True) | Q(team=None) | Q(team__in=teams))
+        pool.empty_label = "Automatic"
+        pool.help_text = "It runs only there. Automatic takes the cheapest that fits."
 
     def _offer_secrets(self, source: Run | None) -> None:
         keep = self.fields.pop("keep_secrets")
@@ -146,6 +164,14 @@ class RunForm(Form, RunFields):
             "described": workload,
             "retype_secrets": self.is_bound and self.data.get("secrets", "").strip(),
         }
+
+
+def _about_off_peak() -> str:
+    peak = Planner(timezone.now()).peak
+    if peak.starts == peak.ends:
+        return "No hours are set as peak, so it need not wait."
+    hours = f"{peak.ends:%H:%M} to {peak.starts:%H:%M}, {peak.zone.key} time"
+    return f"It starts from {hours}, which leaves GPUs free at the peak. Prices are the same then."
 
 
 def _in_use(field: forms.BoundField) -> bool:

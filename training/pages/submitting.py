@@ -20,13 +20,13 @@ from core.pages.base import Request, requires, show_refusal
 from fleet.models import LaunchProfile
 from fleet.models.launches import new_request_id
 from training import runs, uploads
-from training.models import Run
+from training.models import Pool, Run
 from training.pages.forms import RunForm
 from training.recommending import asking
 
 Outcome = TypeVar("Outcome")
 
-_NOT_FROM_A_LINK = {"team", "profile", "upload", "resume_from", "workload", "request_id"}
+_NOT_FROM_A_LINK = {"team", "profile", "pool", "upload", "resume_from", "workload", "request_id"}
 # A preview needs neither, so it can be shown before they are typed.
 _STAND_INS = {"name": "run", "command": "true"}
 
@@ -94,18 +94,21 @@ def _like(request: Request, source: Run, resume: bool) -> dict[str, Any]:
 
 
 def _from_query(request: Request) -> dict[str, Any]:
-    """A team and a profile are given by name, as in the API."""
+    """A team, a profile and a pool are given by name, as in the API."""
     asked = request.GET
     found: dict[str, Any] = {
         name: asked[name]
         for name in Run.ASKED_FIELDS
         if name in asked and name not in _NOT_FROM_A_LINK
     }
-    found["on_demand_fallback"] = found.get("on_demand_fallback", "").lower() in ("1", "true", "on")
+    for name in ("on_demand_fallback", "off_peak"):
+        found[name] = found.get(name, "").lower() in ("1", "true", "on")
     with suppress(KeyError, ValueError, RecursionError, ValidationError):
         found["workload"] = asking.as_body(asking.read(json.loads(asked["workload"])).work)
     if team := asked.get("team"):
         found["team"] = Team.objects.filter(key=name_key(team)).first()
     if profile := asked.get("profile"):
         found["profile"] = LaunchProfile.objects.filter(name=profile).first()
+    if pool := asked.get("pool"):
+        found["pool"] = Pool.objects.current().filter(name=pool).first()
     return found
