@@ -1,10 +1,34 @@
-"""Checkpoints, progress reports, mixed precision and sizing for a plain PyTorch loop."""
+"""Checkpoints, progress reports, mixed precision, sizing and adaptive serving for plain PyTorch."""
 
-from gpuledger_torch._errors import CheckpointError
+from gpuledger_torch._adaptive.batch_size import AdaptiveBatchSize
+from gpuledger_torch._adaptive.budget import Reservation, ResourceBudget, Resources
+from gpuledger_torch._adaptive.experts import ExpertPool
+from gpuledger_torch._adaptive.plan import Plan
+from gpuledger_torch._adaptive.queue_depth import QueueReporter
+from gpuledger_torch._adaptive.router import QualityRouter
+from gpuledger_torch._adaptive.stopping import StopListener
+from gpuledger_torch._errors import CheckpointError, OverBudgetError
 from gpuledger_torch._manager import CheckpointManager
 from gpuledger_torch._stepper import Stepper
 from gpuledger_torch._trace import trace
 from gpuledger_torch._tracing.errors import TraceError
 from gpuledger_torch._tracing.profile import Profile
 
-__all__ = ["CheckpointError", "CheckpointManager", "Profile", "Stepper", "TraceError", "trace"]
+__all__ = [
+    "AdaptiveBatchSize",
+    "CheckpointError",
+    "CheckpointManager",
+    "ExpertPool",
+    "OverBudgetError",
+    "Plan",
+    "Profile",
+    "QualityRouter",
+    "QueueReporter",
+    "Reservation",
+    "ResourceBudget",
+    "Resources",
+    "Stepper",
+    "StopListener",
+    "TraceError",
+    "trace",
+]

@@ -19,15 +19,19 @@ class Environment:
 
     @classmethod
     def read(cls) -> Environment:
-        job_dir = os.environ.get("GPULEDGER_JOB_DIR")
         return cls(
             checkpoints=os.environ.get("GPULEDGER_CHECKPOINTS") or "checkpoints",
             resume_from=os.environ.get("GPULEDGER_RESUME_FROM", ""),
             expected_step=_number("GPULEDGER_EXPECTED_STEP"),
             run_id=re.sub(r"[^A-Za-z0-9]", "_", os.environ.get("GPULEDGER_RUN_ID", "")),
             attempt=_number("GPULEDGER_ATTEMPT"),
-            job_dir=Path(job_dir).absolute() if job_dir else None,
+            job_dir=job_dir(),
         )
+
+
+def job_dir() -> Path | None:
+    folder = os.environ.get("GPULEDGER_JOB_DIR")
+    return Path(folder).absolute() if folder else None
 
 
 def _number(name: str) -> int:

@@ -8,6 +8,10 @@ class CheckpointError(RuntimeError):
     """A checkpoint could not be saved or loaded."""
 
 
+class OverBudgetError(MemoryError):
+    """A reservation or an expert needs more memory than its whole budget, so waiting is no use."""
+
+
 def whole_number(name: str, value: Any, *, least: int) -> int:
     try:
         number = operator.index(value)

@@ -25,6 +25,8 @@ MAX_WAITING = 1000
 # The server drops an event that goes beyond these.
 MAX_METRICS, MAX_NAME, MAX_TEXT = 50, 200, 1000
 
+_files: dict[tuple[int, Path], EventFile] = {}
+
 
 def numbers(metrics: Any) -> dict[str, float]:
     """Those of the metrics that are single numbers. This waits for any that are on a GPU."""
@@ -38,7 +40,7 @@ def numbers(metrics: Any) -> dict[str, float]:
 
 class Reporter:
     def __init__(self, job_dir: Path | None, total_steps: int | None) -> None:
-        self._file = _EventFile(job_dir / "events.jsonl") if job_dir else None
+        self._file = event_file(job_dir) if job_dir else None
         self._total = total_steps
         self._phases: list[str] = []
         self._step = 0
@@ -98,7 +100,7 @@ class Reporter:
             mean = max(ended - self._since[1], 0) / (self._step - self._since[0])
         self._since = (self._step, ended)
         values = {
-            _clean(name, MAX_NAME): value if math.isfinite(value) else None
+            clean(name, MAX_NAME): value if math.isfinite(value) else None
             for name, value in list(numbers(metrics).items())[:MAX_METRICS]
         }
         self._send("step", total=self._total, step_seconds=mean, metrics=values)
@@ -106,15 +108,20 @@ class Reporter:
 
     def _send(self, kind: str, text: str = "", **fields: Any) -> None:
         if self._file:
-            event = {"kind": kind, "time": time.time_ns() // 10**6, "step": self._step, **fields}
-            self._file.append(json.dumps({**event, "text": _clean(text, MAX_TEXT)}))
+            self._file.send(kind, **{"step": self._step, **fields}, text=clean(text, MAX_TEXT))
 
 
-def _clean(text: str, limit: int) -> str:
+def clean(text: str, limit: int) -> str:
     return text.replace("\0", "")[:limit].encode(errors="replace").decode()
 
 
-class _EventFile:
+def event_file(job_dir: Path) -> EventFile:
+    """This process's one writer, so that lines never interleave. A fork gets its own."""
+    key = (os.getpid(), job_dir)
+    return _files.get(key) or _files.setdefault(key, EventFile(job_dir / "events.jsonl"))
+
+
+class EventFile:
     """Written by a thread, since even a short append can hang on a disk that is busy syncing."""
 
     def __init__(self, path: Path) -> None:
@@ -123,9 +130,9 @@ class _EventFile:
         with contextlib.suppress(RuntimeError):
             threading.Thread(target=self._drain, name="gpuledger-events", daemon=True).start()
 
-    def append(self, line: str) -> None:
+    def send(self, kind: str, **fields: Any) -> None:
         if self._waiting.qsize() < MAX_WAITING:
-            self._waiting.put(line)
+            self._waiting.put(json.dumps({"kind": kind, "time": time.time_ns() // 10**6, **fields}))
 
     def flush(self) -> None:
         written = threading.Event()
@@ -146,5 +153,5 @@ class _EventFile:
                 failing = False
             except OSError as error:
                 if not failing:
-                    log.warning("Training goes on, but its progress is not reported: %s", error)
+                    log.warning("The job goes on, but its progress is not reported: %s", error)
                 failing = True

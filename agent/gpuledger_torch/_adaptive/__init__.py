@@ -1,0 +1,1 @@
+"""Helpers with which a workload fits itself to what it was given. None needs another."""
