@@ -1,4 +1,4 @@
-"""The bundled, dated catalogue of GPU instance types and prices. See data/README.md."""
+"""The bundled, dated catalogue of instance types and prices. See data/README.md."""
 
 import csv
 from dataclasses import dataclass
