@@ -1,6 +1,8 @@
 """The `gpuledger` command: Django's command line, after what must be known before settings load."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 
@@ -12,6 +14,8 @@ from gpuledger_agent import __version__
 
 
 def main() -> None:
+    # Collecting what is about to vanish anyway would be a third of a short command's time.
+    atexit.register(gc.freeze)
     try:
         _run()
     except KeyboardInterrupt:
