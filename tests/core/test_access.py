@@ -135,7 +135,7 @@ def bearer(token):
 
 
 @pytest.mark.parametrize("role", Role.values)
-def test_a_session_reaches_what_its_role_may(sample, user_with, page_as, role):
+def test_a_session_reaches_what_its_role_may(sample, cookie_sessions, user_with, page_as, role):
     user_with(role).teams.set(Team.objects.all())
     assert walk(page_as(role), lambda route, allowed: role in allowed) == []
 

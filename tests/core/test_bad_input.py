@@ -17,6 +17,7 @@ from fleet.models import CloudAccount, Instance, LaunchProfile
 from tests.core.forms import values_in
 from tests.core.helpers import VALID, undone
 from tests.core.routes import all_routes, form_pages
+from tests.core.sweeps import form_checks, serializer_checks, try_each
 from training.api.runs import RunFilter
 from training.models import Run
 
@@ -110,7 +111,8 @@ def test_json_sent_as_a_form_is_told_the_header_that_it_lacks(api):
     assert "Content-Type: application/json" in answer.text
 
 
-def test_no_value_in_any_api_field_crashes(sample, api):
+def test_no_value_in_any_api_field_crashes(sample, api, user_with):
+    api.force_authenticate(user_with("admin"))  # looking the token up is a fifth of each request
     schema, tried = api.get("/api/v1/schema/?format=json").json(), set()
     for route in all_routes():
         creatable = route.name.removeprefix("api:").removesuffix("-detail") in VALID
@@ -134,14 +136,16 @@ def _try_odd_values(api, method, url, fields):
     assign = {"sources": ["opening"], "team": "Research 1", "since": "2026-11-01"}
     known = VALID | {"commands": command, "preview": VALID["launches"], "assign": assign}
     valid = known.get(url.split("/")[-2], {})
-    for field in fields:
-        for value in ODD_VALUES:
-            with undone():
-                answer = send(api, url, valid | {field: value}, method)
-            assert answer.status_code in (200, 201, 202, 400), (url, field, value)
+
+    def ask(odd):
+        answer = send(api, url, valid | odd, method)
+        assert answer.status_code in (200, 201, 202, 400), (url, odd)
+        return serializer_checks(answer)
+
+    try_each(ODD_VALUES, fields, ask)
 
 
-def test_no_value_in_any_form_field_crashes(sample, pages):
+def test_no_value_in_any_form_field_crashes(sample, cookie_sessions, pages):
     typed = VALID["usage"] | VALID["rates"] | VALID["invitations"]
     typed |= {"name": "New", "amount": "5", "percent": "5", "regions": "us-east-1"}
     typed |= {"account": CloudAccount.objects.get().pk, "since": "now"}
@@ -152,13 +156,18 @@ def test_no_value_in_any_form_field_crashes(sample, pages):
     for route in form_pages():
         if route.name.startswith("edit_") and route.name != "edit_user":
             continue  # the same form as for a new one
-        url = route.url()
-        valid = {n: typed.get(n, value) for n, value in values_in(pages.get(url)).items()}
-        for field in valid:
-            for value in ODD_TEXT:
-                with undone():
-                    answer = pages.post(url, valid | {field: value, "confirm": ""})
-                assert answer.status_code in (200, 302), (url, field, value)
+        _try_odd_text(pages, route.url(), typed)
+
+
+def _try_odd_text(pages, url, typed):
+    valid = {n: typed.get(n, value) for n, value in values_in(pages.get(url)).items()}
+
+    def ask(odd):
+        answer = pages.post(url, valid | odd | {"confirm": ""})
+        assert answer.status_code in (200, 302), (url, odd)
+        return form_checks(answer)
+
+    try_each(ODD_TEXT, valid, ask)
 
 
 def test_no_value_in_an_agents_notice_crashes(sample, client):
@@ -194,7 +203,7 @@ def test_the_latest_time_that_is_accepted_can_be_metered_and_shown(sample, api, 
         assert pages.get(url).status_code == 200
 
 
-def test_no_value_in_a_query_crashes(sample, pages):
+def test_no_value_in_a_query_crashes(sample, cookie_sessions, pages):
     fleet = [*InstanceFilter.base_filters, *GpuFilter.base_filters, "page", "page_size"]
     spend, run = [*Selection.base_fields, "page"], Run.objects.get().pk
     for url, names in {
