@@ -1,13 +1,17 @@
 import gc
 from datetime import UTC, datetime
+from functools import cache
 
+import lucide
 import pytest
 import time_machine
 from django.test import Client
+from django.urls import get_resolver
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 from rest_framework.test import APIClient
 
+import tests.support.server  # noqa: F401  (before the workers start, which share its originals)
 from core import logins, people
 from core.models import ApiToken, User
 from tests.support.fixtures import aws, launcher, moto_process, world  # noqa: F401
@@ -46,6 +50,15 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # what has been imported stays, and need not be scanned again and again
+    gc.set_threshold(100_000)
+    # Both are pure, and are asked the same things all the time: a tenth of a request's time.
+    lucide._render_icon = cache(lucide._render_icon)
+    resolver = get_resolver()
+    resolver.resolve = cache(resolver.resolve)
+
+
+def pytest_unconfigure():
+    gc.freeze()  # or Python spends seconds scanning everything on its way out
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The real product as processes on loopback, in either mode, with a client for its API."""
 
 import atexit
+import fcntl
 import json
 import os
 import re
@@ -14,7 +15,6 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -32,6 +32,14 @@ PATIENCE = 90
 PASSWORD = "correct horse battery"
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+# Migrating takes seconds, so pytest's workers inherit the originals' folder from their parent.
+if "TEST_ORIGINALS" not in os.environ:
+    os.environ["TEST_ORIGINALS"] = f"{tempfile.gettempdir()}/test_gpuledger_{secrets.token_hex(6)}"
+    Path(os.environ["TEST_ORIGINALS"]).mkdir(mode=0o700)
+    atexit.register(lambda: _remove_originals())
+_ORIGINALS = Path(os.environ["TEST_ORIGINALS"])
+_ORIGINAL_DATABASE = _ORIGINALS.name
 
 
 def eventually(check, seconds=PATIENCE):
@@ -164,13 +172,13 @@ class Server:
         original = None if self._empty else _original(self.mode)
         with ExitStack() as stack:
             if self.mode == "production":
-                copied = original.env["DATABASE_URL"] if original else None
-                self.env["DATABASE_URL"] = stack.enter_context(_throwaway_database(copied))
+                template = _ORIGINAL_DATABASE if original else "DEFAULT"
+                self.env["DATABASE_URL"] = stack.enter_context(_throwaway_database(template))
                 if "REDIS_URL" not in self.env:
                     self.env |= stack.enter_context(_redis_namespace())
             if original:
-                shutil.copytree(original.home, self.home)
-                self._api = Api(self.url, original.api.token)
+                shutil.copytree(original / "data", self.home)
+                self._api = Api(self.url, (original / "token").read_text())
             stack.callback(self.kill)
             self._cleanup = stack.pop_all()
         return self
@@ -254,15 +262,27 @@ class Server:
         )
 
 
-@cache
 def _original(mode):
-    """An installation that is never started: migrated, and with one API token."""
-    until_exit = ExitStack()
-    atexit.register(until_exit.close)
-    folder = until_exit.enter_context(tempfile.TemporaryDirectory(prefix="gpuledger-tests-"))
-    original = until_exit.enter_context(Server(Path(folder), mode, empty=True))
-    assert original.api.token
-    return original
+    """The folder of an installation that is never started: migrated, and with one API token."""
+    folder = _ORIGINALS / mode
+    with (_ORIGINALS / f"{mode}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "token").exists():
+            folder.mkdir(exist_ok=True)
+            env = {}
+            if mode == "production":
+                _drop_database(_ORIGINAL_DATABASE)  # left by a process that failed here
+                env["DATABASE_URL"] = _create_database(_ORIGINAL_DATABASE)
+            token = Server(folder, env=env, empty=True).api.token
+            (folder / "token").write_text(token)
+    return folder
+
+
+def _remove_originals():
+    if (_ORIGINALS / "production").exists():
+        with suppress(psycopg.OperationalError), _connect() as connection:
+            connection.execute(f"DROP DATABASE IF EXISTS {_ORIGINAL_DATABASE} WITH (FORCE)")
+    shutil.rmtree(_ORIGINALS, ignore_errors=True)
 
 
 class Reporter:
@@ -296,7 +316,7 @@ def postgresql():
     """A connection that may create databases: to DATABASE_URL, or over the local socket."""
     connection = None
     with suppress(psycopg.OperationalError):
-        connection = psycopg.connect(_postgresql_url(), autocommit=True, connect_timeout=10)
+        connection = _connect()
     return need(connection, "PostgreSQL")
 
 
@@ -305,16 +325,30 @@ def _postgresql_url():
     return url if url.startswith("postgres") else "postgresql:///postgres"
 
 
-@contextmanager
-def _throwaway_database(copied_url=None):
-    name, url = f"test_gpuledger_{secrets.token_hex(6)}", urlsplit(_postgresql_url())
-    template = urlsplit(copied_url).path.lstrip("/") if copied_url else "DEFAULT"
+def _connect():
+    return psycopg.connect(_postgresql_url(), autocommit=True, connect_timeout=10)
+
+
+def _create_database(name, template="DEFAULT"):
+    """Returns its URL."""
     with postgresql() as connection:
         connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
-        try:
-            yield f"{url.scheme}://{url.netloc}/{name}?{url.query}".rstrip("?")
-        finally:
-            connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
+    url = urlsplit(_postgresql_url())
+    return f"{url.scheme}://{url.netloc}/{name}?{url.query}".rstrip("?")
+
+
+def _drop_database(name):
+    with postgresql() as connection:
+        connection.execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
+
+
+@contextmanager
+def _throwaway_database(template):
+    url = _create_database(name := f"test_gpuledger_{secrets.token_hex(6)}", template)
+    try:
+        yield url
+    finally:
+        _drop_database(name)
 
 
 @contextmanager
