@@ -25,6 +25,10 @@ class Readings:
     """Those of the waiting runs that serve. They are spare replicas until requests pile up."""
     widest_run: int = 0
     """The nodes of the widest of them."""
+    urgent_nodes: int = 0
+    """Of those that are critical, or near their deadlines."""
+    occupied: int = 0
+    """Machines that have jobs, and are not due to be replaced."""
     depths: Sequence[int | None] = ()
     """For each serving job. None where its last report is old."""
 
@@ -120,11 +124,20 @@ def _wish(pool: Pool, current: int, readings: Readings) -> tuple[int, str]:
     facts = f"Utilization is {use}, and queue depth is {depth:,} for a target of {target:,} each."
     if not current:
         facts = f"It has no machines, and its queue depth is {depth:,}."
-    if max(wish, readings.widest_run) < current and (doubt := _reason_to_stay(readings)):
+    least, why = _floor(readings)
+    if max(wish, least) < current and (doubt := _reason_to_stay(readings)):
         return current, f"{facts} It does not shrink while {doubt}."
-    if wish < readings.widest_run:
-        return readings.widest_run, f"{facts} A run waits for {machines(readings.widest_run)}."
+    if wish < least:
+        return least, f"{facts} {why}"
     return wish, f"{facts} That calls for {machines(wish)}."
+
+
+def _floor(readings: Readings) -> tuple[int, str]:
+    """Averages cannot tell that a run would never fit, or must not wait."""
+    urgent = readings.urgent_nodes and readings.occupied + readings.urgent_nodes
+    if urgent > readings.widest_run:
+        return urgent, f"Urgent runs wait for {machines(readings.urgent_nodes)} of their own."
+    return readings.widest_run, f"A run waits for {machines(readings.widest_run)}."
 
 
 def _is_near_one(ratio: Fraction) -> bool:

@@ -10,7 +10,8 @@ from django.db.models import Q, QuerySet
 from core import heartbeats
 from fleet.models import Gpu, Host, HostStatus, Instance, InstanceState, Interruption, Launch
 from fleet.models.instances import GONE_STATES
-from training.models import Job, Pool, Run, RunKind
+from training.models import Job, Pool, Priority, Run, RunKind
+from training.planning import off_peak
 from training.pools.autoscaling import Readings
 from training.pools.roster import Member
 from training.scheduling.supply import LEFT_FOR_AWS
@@ -49,15 +50,23 @@ def readings(pool: Pool, members: Sequence[Member], now: datetime) -> Readings:
         ended_at=None, attempt__want="run", host__instance__in=[m.instance_id for m in members]
     )
     reports = jobs.exclude(queue_depth=None).values_list("queue_depth", "queue_depth_at")
-    waiting = list(queued(pool).values_list("nodes", "kind", "pool"))
+    waiting = list(queued(pool).only("nodes", "kind", "pool", "priority", "start_by", "state"))
     return Readings(
         utilization=[member.utilization for member in serving if member.ready],
         starting=sum(not member.ready for member in serving),
         waiting_runs=len(waiting),
-        standby_runs=sum(kind == RunKind.INFERENCE and bool(named) for _, kind, named in waiting),
-        widest_run=max((nodes for nodes, _, _ in waiting), default=0),
+        standby_runs=sum(run.is_replica for run in waiting),
+        widest_run=max((run.nodes for run in waiting), default=0),
+        urgent_nodes=sum(run.nodes for run in waiting if _is_urgent(run, now)),
+        occupied=sum(bool(member.jobs) for member in members if member.counts),
         depths=[depth if at and now - at <= DEPTH_LASTS else None for depth, at in reports],
     )
+
+
+def _is_urgent(run: Run, now: datetime) -> bool:
+    """A spare replica is not, whatever its priority, or its pool would never shrink."""
+    due = run.is_fresh and off_peak.is_due(run.start_by, now)
+    return not run.is_replica and (due or run.priority == Priority.CRITICAL)
 
 
 def queued(pool: Pool) -> QuerySet[Run]:

@@ -71,6 +71,9 @@ class Machine:
     pool_launched: bool = False
     shared: bool = False
     """Its pool opens it to teams other than the one that pays for it."""
+    listed_model: str = ""
+    listed_mib: int = 0
+    """As its pool was chosen by. NVML names a GPU otherwise, and can give less memory."""
 
 
 @dataclass(frozen=True)
@@ -199,7 +202,8 @@ def _suits(need: Need, machine: Machine, card: Card) -> bool:
     if machine.launched_by:
         return True
     least = max(need.memory_mib, need.pool_memory_mib if machine.pool_id else 0)
-    return (card.memory_mib or 0) >= least and is_model(need.gpu_model, card.name)
+    named = is_model(need.gpu_model, card.name) or is_model(need.gpu_model, machine.listed_model)
+    return named and max(card.memory_mib or 0, machine.listed_mib) >= least
 
 
 def _room(need: Need, machine: Machine, takeable: Takeable) -> dict[str, list[Card]]:

@@ -11,7 +11,7 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from core import heartbeats
-from fleet import allocations, placement, quotes
+from fleet import allocations, placement, quotes, specs
 from fleet.models import Gpu, GpuState, Host, HostStatus, InstanceState, Interruption, Market
 from fleet.models.gpus import WORKING_STATES
 from fleet.pricing.book import PriceBook
@@ -73,7 +73,7 @@ def _machines(hosts: QuerySet[Host], now: datetime) -> dict[int, Machine]:
     without_gpus = Counter(open_jobs.values_list("host", flat=True))
     pools = Pool.objects.current().in_bulk()
     grouped = dict(Pool.objects.current().values_list("hosts", "pk")) if pools else {}
-    found = {}
+    found, types = {}, specs.known() if pools else {}
     lean = hosts.defer("latest", "identity_document")
     for host in lean.select_related("instance__attempt__launch", "instance__cost"):
         instance = host.instance
@@ -99,7 +99,9 @@ def _machines(hosts: QuerySet[Host], now: datetime) -> dict[int, Machine]:
             pool = pools.get(launch.for_pool)
             machine.pool_id, machine.pool_launched = launch.for_pool, True
             machine.closed |= not pool or instance.pk in pool.draining
-            machine.shared = bool(pool and pool.shared)
+            machine.shared = bool(pool and (pool.shared or not pool.team_id))
+            if spec := types.get(instance.instance_type):
+                machine.listed_model, machine.listed_mib = spec.gpu_model, spec.gpu_memory_mib or 0
     return found
 
 

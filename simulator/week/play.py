@@ -1,0 +1,176 @@
+"""Playing the week through the real scheduler, autoscaler, launches, sync and meter.
+
+The clock jumps from event to event. Pools are looked at once a minute rather than every 10 seconds,
+and a run is looked at only when something has happened that could concern it.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from datetime import datetime, timedelta
+
+from django.db.models import F, Q
+
+from billing.metering import meter
+from core import heartbeats
+from core.models import Heartbeat
+from core.periods import DAY, from_seconds
+from fleet import control, quotes
+from fleet.launching import driver
+from fleet.models import InstanceAction, Launch, RegionSync
+from fleet.sync import regions
+from simulator.company import FOREVER
+from simulator.week import audit, demand
+from simulator.week.company import Company
+from simulator.week.jobs import START_UP_S, Jobs, Work
+from simulator.week.machines import Machines
+from training import runs
+from training.models import Job, Pool, Run, RunState
+from training.pools import editing, tending
+from training.scheduling import scheduler
+
+_TEND_EVERY_S, _LOOK_EVERY_S = 60, 300
+_TRAINING_PERCENT = 90
+_REQUESTS_A_REPLICA_MINUTE = 600
+
+
+class Week:
+    def __init__(
+        self,
+        fleet: str,
+        set_clock: Callable[[datetime], object],
+        *,
+        seed: int = 1,
+        start: int = demand.START,
+        seconds: int = demand.WEEK,
+        harshness: float = 1,
+    ) -> None:
+        self.start, self.end, self._set_clock = start, start + seconds, set_clock
+        self.now = self._tends_at = self._looks_at = start - 3 * _LOOK_EVERY_S
+        set_clock(from_seconds(self.now))
+        self.jobs = Jobs()
+        self.machines = Machines(self.jobs, seed, harshness=harshness)
+        self.company = Company(fleet)
+        self.minutes_short = 0
+        """In which serving had fewer replicas than its requests needed."""
+        self._wishes = deque(demand.wishes(seed, start, self.end))
+        self._backlog, self._was_up = 0.0, set[str]()
+        for name in (heartbeats.METER, heartbeats.WEB):
+            heartbeats.beat(name, from_seconds(self.now))
+        self._replicas = [self.company.submit_replica() for _ in range(demand.REPLICAS)]
+        self.jobs.work |= {run.pk: Work(None) for run in self._replicas}
+
+    def play(self) -> None:
+        self._until(lambda: self.now >= self.end, self.end + 1)
+
+    def wind_down(self) -> None:
+        """Let every run end, then delete the pools. Raises AuditError if anything is amiss."""
+        for run in self._replicas:
+            runs.cancel(run, actor=None)
+        self._until(lambda: not Run.objects.filter(ended_at=None).exists(), self.now + 3 * DAY)
+        for pool in self.company.pools:
+            editing.delete(pool, actor=None)
+        self._until(lambda: not Pool.objects.exclude(due_at=None).exists(), self.now + DAY)
+        self._meter()
+        audit.check_outcome(self.jobs, self.machines.running(self.now))
+
+    def _until(self, done: Callable[[], bool], latest: int) -> None:
+        while not done() and self.now < latest:
+            self._step()
+            arrives = self._wishes[0].at if self._wishes else FOREVER
+            coming = (arrives, self._tends_at, self.jobs.next_end(), self.machines.next_event())
+            self.now = max(self.now + 1, min(coming))
+            self._set_clock(from_seconds(self.now))
+
+    def _step(self) -> None:
+        now = self.now
+        Heartbeat.objects.update(at=from_seconds(now))
+        upset = self.machines.happen(now)
+        self.machines.beat(now)
+        while self._wishes and self._wishes[0].at <= now:
+            wish = self._wishes.popleft()
+            self.jobs.work[self.company.submit(wish).pk] = Work(wish)
+        if now >= self._tends_at:
+            self._tends_at += _TEND_EVERY_S
+            self._serve()
+            tending.tend_due()
+        self._call_cloud()
+        routine = now >= self._looks_at
+        self._looks_at += _LOOK_EVERY_S * routine
+        if upset or routine:
+            self._look_at_runs(at_work_too=upset)
+        self._schedule()
+        audit.check_quotas(self.jobs)
+
+    def _serve(self) -> None:
+        serving = [attempt for attempt in self.jobs.attempts if not attempt.work.wish]
+        warm = sum(attempt.began + START_UP_S <= self.now for attempt in serving)
+        wanted = demand.serving(self.now) if self.start <= self.now < self.end else 0
+        self.minutes_short += wanted > warm
+        self._backlog = max(0.0, self._backlog + (wanted - warm) * _REQUESTS_A_REPLICA_MINUTE)
+        share = 1 if self._backlog else wanted / max(1, len(serving))
+        self.machines.read(_TRAINING_PERCENT, round(100 * share))
+        reporting = Job.objects.filter(ended_at=None, host__in=self.machines.up.values())
+        reporting.exclude(queue_depth=None).update(
+            queue_depth=round(self._backlog / max(1, len(serving))),
+            queue_depth_at=from_seconds(self.now),
+        )
+
+    def _call_cloud(self) -> None:
+        at, called = from_seconds(self.now), False
+        for model, advance in (
+            (RegionSync, regions.sync_region),
+            (Launch, driver.advance),
+            (InstanceAction, control.advance),
+        ):
+            for pk in model.objects.filter(due_at__lte=at).order_by("pk").values_list("pk"):
+                advance(*pk)
+                called = True
+        if called:
+            quotes.fetch_wanted()
+            self.machines.follow_cloud(self.now)
+
+    def _look_at_runs(self, *, at_work_too: bool) -> None:
+        up = [host.pk for host in self.machines.up.values()]
+        open_jobs = Job.objects.filter(ended_at=None)
+        troubled = ~Q(host__in=up)
+        if at_work_too:
+            troubled |= Q(host__instance__interruptions__isnull=False)
+            troubled |= Q(host__gpus__health="failed")
+        concerned = Q(pk__in=open_jobs.filter(troubled).values("attempt__run"))
+        concerned |= Q(waiting_since__isnull=False) & ~Q(pk__in=[r.pk for r in self._replicas])
+        Run.objects.filter(concerned).update(due_at=from_seconds(self.now))
+
+    def _schedule(self) -> None:
+        at = from_seconds(self.now)
+        self._poll()
+        while Run.objects.filter(due_at__lte=at).exists() or self._machines_changed():
+            while scheduler.run_once():
+                pass
+            self._poll()
+            self._put_off_routine_looks(at)
+
+    def _machines_changed(self) -> bool:
+        before, self._was_up = self._was_up, set(self.machines.up)
+        return bool(self._was_up - before)
+
+    def _poll(self) -> None:
+        # A run's other nodes are offered their jobs only once the first has taken its own.
+        for _ in range(2):
+            for host in self.machines.hosts_among(self.jobs.with_news(self.now)):
+                self.jobs.poll(host, self.now)
+
+    def _put_off_routine_looks(self, at: datetime) -> None:
+        calm = Run.objects.filter(due_at__gt=at)
+        whole = calm.exclude(attempts__jobs__in=self._stranded())
+        whole.filter(state=RunState.RUNNING).update(due_at=F("deadline"))
+        calm.exclude(waiting_since=None).update(due_at=at + timedelta(days=30))
+
+    def _stranded(self) -> list[int]:
+        jobs = Job.objects.filter(attempt__ended_at=None).exclude(
+            host__in=self.machines.up.values()
+        )
+        return list(jobs.values_list("pk", flat=True))
+
+    def _meter(self) -> None:
+        while meter.meter_batch(set()):
+            pass
