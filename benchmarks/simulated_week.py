@@ -7,6 +7,7 @@ It fails if a GPU is booked twice, a quota is passed, or a run or a machine is l
 """
 
 import argparse
+import gc
 import os
 import sys
 import tempfile
@@ -31,6 +32,7 @@ def set_up(home: str) -> None:
     settings.GPULEDGER_MAIL_CONFIGURED = False
     settings.GPULEDGER_SYNC_INTERVAL = timedelta(minutes=30)
     call_command("migrate", verbosity=0)
+    gc.freeze()
 
 
 def play(fleet: str, seed: int, days: int) -> None:

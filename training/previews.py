@@ -57,9 +57,9 @@ def warnings_for(run: Run, actor: User) -> list[str]:
 def _where_it_would_go(run: Run, actor: User, board: Board, planner: Planner) -> Preview:
     entry = queue.entry_of(run, planner)
     # What it would find later is the best guess that there is of its price and its risks.
-    decision = board.decide(replace(entry, postponed=""))
+    decision = board.decide(replace(entry, postponed_until=None))
     found = _outcome(run, actor, board, decision, planner)
-    return replace(found, outlook=entry.postponed) if entry.postponed else found
+    return replace(found, outlook=board.decide(entry).why_not) if entry.postponed_until else found
 
 
 def _outcome(

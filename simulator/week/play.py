@@ -1,7 +1,7 @@
 """Playing the week through the real scheduler, autoscaler, launches, sync and meter.
 
-The clock jumps from event to event. Pools are looked at once a minute rather than every 10 seconds,
-and a run is looked at only when something has happened that could concern it.
+The clock jumps from event to event. Pools are looked at every minute or two rather than every 10
+seconds, and a run every five minutes, or when something has happened that could concern it.
 """
 
 from collections import deque
@@ -25,6 +25,7 @@ from simulator.week.jobs import START_UP_S, Jobs, Work
 from simulator.week.machines import Machines
 from training import runs
 from training.models import Job, Pool, Run, RunState
+from training.planning.planner import Planner
 from training.pools import editing, tending
 from training.scheduling import scheduler
 
@@ -45,7 +46,7 @@ class Week:
         harshness: float = 1,
     ) -> None:
         self.start, self.end, self._set_clock = start, start + seconds, set_clock
-        self.now = self._tends_at = self._looks_at = start - 3 * _LOOK_EVERY_S
+        self.now = self._tended_at = self._tends_at = self._looks_at = start - 3 * _LOOK_EVERY_S
         set_clock(from_seconds(self.now))
         self.jobs = Jobs()
         self.machines = Machines(self.jobs, seed, harshness=harshness)
@@ -90,9 +91,9 @@ class Week:
             wish = self._wishes.popleft()
             self.jobs.work[self.company.submit(wish).pk] = Work(wish)
         if now >= self._tends_at:
-            self._tends_at += _TEND_EVERY_S
             self._serve()
             tending.tend_due()
+            self._tended_at, self._tends_at = now, now + _TEND_EVERY_S * (1 + self._is_steady())
         self._call_cloud()
         routine = now >= self._looks_at
         self._looks_at += _LOOK_EVERY_S * routine
@@ -101,12 +102,23 @@ class Week:
         self._schedule()
         audit.check_quotas(self.jobs)
 
+    def _is_steady(self) -> bool:
+        """No pool is growing, or is about to."""
+        for pool in Pool.objects.only("history", "target_size", "max_size", "growing_at"):
+            wishes = pool.history.get("wishes") or [[0, 0]]
+            growing = pool.growing_at == from_seconds(self.now)
+            if growing or pool.target_size < min(wishes[-1][1], pool.max_size):
+                return False
+        return True
+
     def _serve(self) -> None:
         serving = [attempt for attempt in self.jobs.attempts if not attempt.work.wish]
         warm = sum(attempt.began + START_UP_S <= self.now for attempt in serving)
         wanted = demand.serving(self.now) if self.start <= self.now < self.end else 0
-        self.minutes_short += wanted > warm
-        self._backlog = max(0.0, self._backlog + (wanted - warm) * _REQUESTS_A_REPLICA_MINUTE)
+        minutes = (self.now - self._tended_at) // 60
+        self.minutes_short += minutes * (wanted > warm)
+        unserved = (wanted - warm) * _REQUESTS_A_REPLICA_MINUTE * minutes
+        self._backlog = max(0.0, self._backlog + unserved)
         share = 1 if self._backlog else wanted / max(1, len(serving))
         self.machines.read(_TRAINING_PERCENT, round(100 * share))
         reporting = Job.objects.filter(ended_at=None, host__in=self.machines.up.values())
@@ -137,7 +149,11 @@ class Week:
             troubled |= Q(host__instance__interruptions__isnull=False)
             troubled |= Q(host__gpus__health="failed")
         concerned = Q(pk__in=open_jobs.filter(troubled).values("attempt__run"))
-        concerned |= Q(waiting_since__isnull=False) & ~Q(pk__in=[r.pk for r in self._replicas])
+        waiting = Q(waiting_since__isnull=False, pool=None)
+        at = from_seconds(self.now)
+        if Planner(at).peak.covers(at):
+            waiting &= Q(off_peak=False) | ~Q(state=RunState.QUEUED)
+        concerned |= waiting
         Run.objects.filter(concerned).update(due_at=from_seconds(self.now))
 
     def _schedule(self) -> None:

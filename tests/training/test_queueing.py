@@ -133,7 +133,7 @@ def test_gpus_beyond_what_the_large_run_needs_stay_open_to_anyone():
 def test_a_run_that_could_never_fit_or_is_postponed_holds_nobody_back():
     machines = [host(1, at_work(1, 1), free=1)]
 
-    decisions = serve(machines, wants(2, 16), wants(3, 2, postponed="Later."), wants(4, 1))
+    decisions = serve(machines, wants(2, 16), wants(3, 2, postponed_until=NOW + HOUR), wants(4, 1))
 
     assert started(decisions) == [False, False, True]
 

@@ -40,6 +40,8 @@ def instances(pool: Pool) -> QuerySet[Instance]:
 
 def of(pool: Pool, now: datetime) -> list[Member]:
     machines = list(instances(pool).select_related("attempt__launch").order_by("pk"))
+    if not machines:
+        return []
     survey = _Survey(pool, [machine.pk for machine in machines], now)
     return [survey.member(machine) for machine in machines]
 

@@ -1,6 +1,6 @@
 """Reading the queue, and the hosts that it waits for, for `queueing` to decide on."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from training.models import Priority, Quota, Run
 from training.planning import off_peak
@@ -28,16 +28,16 @@ def entry_of(run: Run, planner: Planner, *, has_machines: bool = False) -> Entry
         run.priority,
         timedelta(hours=float(run.max_hours)),
         due_by=run.start_by if fresh and off_peak.is_due(run.start_by, now) else None,
-        postponed=_why_postponed(run, planner) if fresh and not has_machines else "",
+        postponed_until=_postponed_until(run, planner) if fresh and not has_machines else None,
         has_machines=has_machines,
     )
 
 
-def _why_postponed(run: Run, planner: Planner) -> str:
+def _postponed_until(run: Run, planner: Planner) -> datetime | None:
     if not run.off_peak or run.priority == Priority.CRITICAL:
-        return ""
+        return None
     opens = off_peak.waits_until(planner.peak, run.start_by, planner.now)
-    return f"It waits for off-peak hours, from {planner.peak.local(opens)}." if opens else ""
+    return opens.astimezone(planner.peak.zone) if opens else None
 
 
 def board(planner: Planner) -> Board:

@@ -25,8 +25,8 @@ class Entry:
     longest: timedelta = timedelta(hours=24)
     due_by: datetime | None = None
     """Its deadline, once that is near."""
-    postponed: str = ""
-    """Why it does not want to start yet."""
+    postponed_until: datetime | None = None
+    """When off-peak hours begin, in the organisation's time zone."""
     has_machines: bool = False
     """Its own, if only on their way. They count towards its team's quota already."""
 
@@ -82,8 +82,8 @@ class Board:
 
     def decide(self, entry: Entry) -> Decision:
         """Changes nothing. Ask in the queue's order, and `apply` what is acted on."""
-        if entry.postponed:
-            return Decision(why_not=entry.postponed)
+        if opens := entry.postponed_until:
+            return Decision(why_not=f"It waits for off-peak hours, from {opens:%H:%M %Z}.")
         excess = self._excess(entry)
         if excess is not None and entry.need.team_id in self._queueing_for_quota:
             return Decision(why_not="A run ahead of it waits for its team's GPU quota.")
@@ -223,7 +223,5 @@ class Board:
             return waiting
         until = max([self._now, *map(gone_by, awaited)])
         where = ", ".join(seat.machine.name for seat in seats[:3]) + " and more" * (len(seats) > 3)
-        turn = (
-            f"It is next on {where}, which runs' caps will free by {until:%d %b %H:%M} UTC."
-        )
+        turn = f"It is next on {where}, which runs' caps will free by {until:%d %b %H:%M} UTC."
         return replace(waiting, kept=seats, kept_until=until, why_not=f"{waiting.why_not} {turn}")

@@ -8,6 +8,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from fleet.admission import Share
+from fleet.models import Launch
 from training import budgeting, lifecycle
 from training.models import Priority, Run, RunMarket, RunState
 from training.planning.offers import Stock
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 SOON, LATER = timedelta(seconds=2), timedelta(seconds=10)
 # The GPUs that an attempt has just left look busy until their next report.
 _LAUNCH_AFTER = timedelta(seconds=20)
+_WHILE_POSTPONED = timedelta(minutes=2)
 # Longer than a pool's usual wait before it grows, and than its pause between two steps.
 _PATIENCE_WITH_A_POOL = timedelta(minutes=5)
 
@@ -66,7 +68,8 @@ class Turns:
         """Returns whether it still counts on what the decision keeps for it."""
         if not _still_waits(run := lifecycle.lock(run_id), now):
             return False
-        within_quota = quotas.has_room(run)  # its lock comes before the machines'
+        # The quota's lock comes before the machines'.
+        may_launch = decision.lacks_room and _may_launch(run, now) and quotas.has_room(run)
         if _gives_up(run, now):
             return False
         self.planner.update(run)
@@ -77,7 +80,7 @@ class Turns:
         elif stock and waits_for(stock, run, entry, now):
             budgeting.allows(run, price_in(stock, run))
             reason = f"{reason} {_news_of(stock)}"
-        elif decision.lacks_room and within_quota and _may_launch(run, now):
+        elif may_launch:
             coming, news = machines.provide(run, now)
             reason = news if coming else f"{reason} {news}"
         if run.held_since and run.due_at and run.due_at <= now:
@@ -90,9 +93,10 @@ class Turns:
             if run.is_fresh:
                 state = RunState.LAUNCHING if coming else RunState.QUEUED
             lifecycle.move(run, state, reason)
-            run.due_at = now + (SOON if coming or decision.clearing else LATER)
+            pause = SOON if coming or decision.clearing else LATER
+            run.due_at = max(now + pause, min(entry.postponed_until or now, now + _WHILE_POSTPONED))
             # Waiting by choice is no reason to tell its owner that it has waited long.
-            run.waiting_since = now if entry.postponed else run.waiting_since
+            run.waiting_since = now if entry.postponed_until else run.waiting_since
             run.save(update_fields=["due_at", "waiting_since"])
         if coming:
             self.board.count_towards_quota(entry)
@@ -109,6 +113,8 @@ def _still_waits(run: Run, now: datetime) -> bool:
 
 
 def _gives_up(run: Run, now: datetime) -> bool:
+    if not Launch.objects.filter(run=run.label).exists():
+        return False
     machines.release(run, now)
     if (unused := machines.never_used(run)) >= machines.UNUSED_MACHINES_A_NODE * run.nodes:
         advice = "Check that the image has NVIDIA's driver, and that it can reach this server."
