@@ -59,7 +59,7 @@ def _where_it_would_go(run: Run, actor: User, board: Board, planner: Planner) ->
     # What it would find later is the best guess that there is of its price and its risks.
     decision = board.decide(replace(entry, postponed_until=None))
     found = _outcome(run, actor, board, decision, planner)
-    return replace(found, outlook=board.decide(entry).why_not) if entry.postponed_until else found
+    return replace(found, outlook=board.decide(entry).why_not) if entry.postponed else found
 
 
 def _outcome(

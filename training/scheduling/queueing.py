@@ -31,6 +31,10 @@ class Entry:
     """Its own, if only on their way. They count towards its team's quota already."""
 
     @property
+    def postponed(self) -> bool:
+        return self.postponed_until is not None
+
+    @property
     def gpus(self) -> int:
         return self.need.gpus * self.need.nodes
 

@@ -96,7 +96,7 @@ class Turns:
             pause = SOON if coming or decision.clearing else LATER
             run.due_at = max(now + pause, min(entry.postponed_until or now, now + _WHILE_POSTPONED))
             # Waiting by choice is no reason to tell its owner that it has waited long.
-            run.waiting_since = now if entry.postponed_until else run.waiting_since
+            run.waiting_since = now if entry.postponed else run.waiting_since
             run.save(update_fields=["due_at", "waiting_since"])
         if coming:
             self.board.count_towards_quota(entry)
