@@ -15,11 +15,3 @@ def empty(tmp_path):
     """An installation in which no command has run yet."""
     with Server(tmp_path, empty=True) as server:
         yield server
-
-
-@pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    """On its first start."""
-    folder = tmp_path_factory.mktemp("running")
-    with Server(folder, env={"GPULEDGER_URL": ""}, empty=True) as server:
-        yield server.start()

@@ -1,7 +1,13 @@
 import pytest
 
 from gpuledger_agent import __version__
-from tests.support.server import Api, fetch
+from tests.support.server import Api, Server, fetch
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("running")) as server:
+        yield server.start()
 
 
 def test_create_token_prints_only_the_token_even_before_the_first_start(empty):
@@ -19,7 +25,8 @@ def test_create_token_says_on_stderr_when_it_changes_a_role(running):
     made = running.run("create_token", "GRACE", "--role", "admin")
     assert made.stderr == "grace was viewer and is now admin.\n"
     users = Api(running.url, made.stdout.strip()).list("users/")
-    assert [(user["username"], user["role"]) for user in users] == [("grace", "admin")]
+    roles = sorted((user["username"], user["role"]) for user in users)
+    assert roles == [("grace", "admin"), ("robot", "admin")]
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,14 @@ cli.main()
 """
 
 
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    """On its first start."""
+    folder = tmp_path_factory.mktemp("running")
+    with Server(folder, env={"GPULEDGER_URL": ""}, empty=True) as server:
+        yield server.start()
+
+
 def create_admin(link):
     browser = build_opener(ProxyHandler({}), HTTPCookieProcessor(CookieJar()))
     with browser.open(link) as form:
@@ -52,13 +60,14 @@ def test_the_first_start_prints_only_its_address_its_folder_and_the_link(running
     ]
 
 
-def test_the_link_works_once_and_a_restart_keeps_the_key_and_offers_no_other(empty):
-    link, key = empty.start().admin_link, (empty.home / "secret_key").read_text()
+# After the two above, which look at the first start.
+def test_the_link_works_once_and_a_restart_keeps_the_key_and_offers_no_other(running):
+    link, key = running.admin_link, (running.home / "secret_key").read_text()
     create_admin(link)
     assert fetch(link)[0] == 404
-    empty.web.stop()
-    assert "/join/" not in empty.start().web.log
-    assert (empty.home / "secret_key").read_text() == key
+    running.web.stop()
+    assert "/join/" not in running.start().web.log
+    assert (running.home / "secret_key").read_text() == key
 
 
 def test_a_busy_port_is_explained(server):
