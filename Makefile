@@ -16,7 +16,7 @@ demo: .venv/installed
 	@exec $(BIN)/gpuledger demo $(ARGS)
 
 test: .venv/installed-dev
-	@$(ISOLATED) $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	@$(ISOLATED) $(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -5,16 +5,18 @@ from functools import cache
 import lucide
 import pytest
 import time_machine
+from django.core.management import call_command
+from django.db import connection
 from django.test import Client
 from django.urls import get_resolver
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 from rest_framework.test import APIClient
 
-import tests.support.server  # noqa: F401  (before the workers start, which share its originals)
 from core import logins, people
 from core.models import ApiToken, User
 from tests.support.fixtures import aws, launcher, moto_process, world  # noqa: F401
+from tests.support.server import migrated_database
 from tests.support.smtp import SmtpServer
 
 hypothesis_settings.register_profile(
@@ -40,9 +42,34 @@ ON_BOTH_DATABASES = (
     "tests/fleet/test_telemetry.py",
     "tests/training/test_submitting.py",
 )
+# Workers take whole files in order. The long ones go first, and then the others that wait for
+# processes, so that the run ends on short files with every core busy.
+FIRST = (
+    "tests/end_to_end/test_spot_runs.py",
+    "tests/end_to_end/test_outages.py",
+    "tests/gpuledger/test_serve.py",
+    "tests/agent/",
+    "tests/end_to_end/test_demo.py",
+    "tests/core/test_bad_input.py",
+    "tests/end_to_end/",
+    "tests/core/test_access.py",
+    "tests/gpuledger/",
+    "tests/client/",
+    "tests/torch_helpers/",
+    "tests/simulator/",
+    "tests/fleet/test_launch_faults.py",
+    "tests/core/",
+    "tests/training/",
+)
 
 
-def pytest_collection_modifyitems(items):
+def _turn(item):
+    return next((n for n, path in enumerate(FIRST) if item.nodeid.startswith(path)), len(FIRST))
+
+
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        items.sort(key=_turn)
     for item in items:
         if item.nodeid.startswith(ON_BOTH_DATABASES):
             item.add_marker("both_databases")
@@ -59,6 +86,20 @@ def pytest_collection_finish():
 
 def pytest_unconfigure():
     gc.freeze()  # or Python spends seconds scanning everything on its way out
+
+
+@pytest.fixture(scope="session")
+def django_db_modify_db_settings(django_db_modify_db_settings, request):
+    """On PostgreSQL, workers copy one migrated database."""
+    if hasattr(request.config, "workerinput") and connection.vendor == "postgresql":
+        connection.settings_dict["TEST"]["TEMPLATE"] = migrated_database()
+
+
+@pytest.fixture(scope="session")
+def django_db_setup(django_db_setup, django_db_blocker):
+    if connection.settings_dict["TEST"].get("TEMPLATE"):
+        with django_db_blocker.unblock():
+            call_command("flush", interactive=False, verbosity=0)  # the original's one user
 
 
 @pytest.fixture

@@ -278,6 +278,12 @@ def _original(mode):
     return folder
 
 
+def migrated_database():
+    """The name of a PostgreSQL database to copy."""
+    _original("production")
+    return _ORIGINAL_DATABASE
+
+
 def _remove_originals():
     if (_ORIGINALS / "production").exists():
         with suppress(psycopg.OperationalError), _connect() as connection:
