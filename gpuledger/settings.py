@@ -263,6 +263,7 @@ SPECTACULAR_SETTINGS = {
         "CommandStatus": "fleet.models.control.CommandStatus",
         "RunState": "training.models.RunState",
         "RunMarket": "training.models.RunMarket",
+        "RunKind": "training.models.RunKind",
         "MailStatus": "core.models.MailStatus",
     },
 }

@@ -8,7 +8,7 @@ from core.models import AuditEntry, Heartbeat, Mail, Organisation, Purpose
 
 @admin.register(Organisation)
 class OrganisationAdmin(EditableAdmin):
-    fields = ["name", "team_tag_keys", "purpose_tag_keys", "owner_tag_keys"]
+    fields = ["name", "time_zone", "team_tag_keys", "purpose_tag_keys", "owner_tag_keys"]
     list_display = ["name", "installation_id", "watching_since"]
 
     def has_add_permission(self, request: HttpRequest) -> bool:

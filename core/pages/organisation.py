@@ -1,5 +1,9 @@
 """Settings for the whole installation, its mail and its audit log."""
 
+from functools import cache
+from typing import Any
+from zoneinfo import available_timezones
+
 from django import forms
 from django.conf import settings
 from django.db.models import Q
@@ -23,6 +27,19 @@ class OrganisationForm(Form, forms.ModelForm[Organisation]):
     class Meta:
         model = Organisation
         fields = ["name", "time_zone", "team_tag_keys", "purpose_tag_keys", "owner_tag_keys"]
+        widgets = {"time_zone": forms.TextInput({"list": "time-zones", "autocomplete": "off"})}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.is_bound and "time_zone" not in self.data:  # as this form was before it had one
+            self.data = dict(self.data.items()) | {"time_zone": self.instance.time_zone}
+
+
+@cache
+def _zones_offered() -> list[str]:
+    """Those named after places. The others may still be typed."""
+    places = (name for name in available_timezones() if "/" in name and not name.startswith("Etc/"))
+    return ["UTC", *sorted(places)]
 
 
 @requires(Can.ADMINISTER)
@@ -49,7 +66,7 @@ def general(request: Request) -> HttpResponse:
         submit="Save",
         back=reverse("general"),
         template="settings/general.html",
-        context={"server": server},
+        context={"server": server, "time_zones": _zones_offered()},
         instance=Organisation.get(),
     )
 

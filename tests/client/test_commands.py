@@ -3,15 +3,18 @@
 import json
 import subprocess
 import sys
+from datetime import datetime
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import pytest
+import time_machine
 
 from gpuledger_agent.client import api, flags
 from tests.agent.harness import oldest_python
 from tests.support.nvml import Standin
 from tests.support.server import CHECKOUT, Api, Server, eventually
-from training.models import Priority, Run, RunMarket
+from training.models import Priority, Run, RunKind, RunMarket
 
 WAITS = ("--no-code", "--market", "existing", "--gpus", 64)
 # Where the tests run as a background job, their children would otherwise ignore Ctrl-C.
@@ -75,6 +78,40 @@ def test_every_field_of_a_run_has_a_flag():
     assert {*flags.RUN_FLAGS, "command", "git_url", "upload", "env"} == set(Run.ASKED_FIELDS)
     assert flags.RUN_FLAGS["priority"][1]["choices"] == Priority.values
     assert flags.RUN_FLAGS["market"][1]["choices"] == RunMarket.values
+    assert flags.RUN_FLAGS["kind"][1]["choices"] == RunKind.values
+
+
+@pytest.mark.parametrize(
+    ("typed", "sent"),
+    [
+        ("6h", "2026-11-10T16:00"),
+        ("1.5h", "2026-11-10T11:30"),
+        ("1d90m", "2026-11-11T11:30"),
+        ("2026-12-01T08:00Z", "2026-12-01T08:00"),
+        ("2026-12-01 08:00+02:00", "2026-12-01T06:00"),
+        ("2026-12-01T08:00", "2026-11-30T23:00"),
+    ],
+)
+def test_a_deadline_is_a_duration_or_a_time_in_the_users_own_zone(typed, sent):
+    with time_machine.travel(datetime(2026, 11, 10, 19, tzinfo=ZoneInfo("Asia/Tokyo")), tick=False):
+        assert flags.parse(["clone", "1", "--start-by", typed]).start_by == f"{sent}:00+00:00"
+
+
+def test_how_to_schedule_a_run_is_sent_shown_with_its_plan_and_unset_in_a_clone(cli, made):
+    asked = (*WAITS, "--kind", "evaluation", "--total-samples", 150, "--off-peak")
+    asked += ("--model-size", "7b", "--required-gpu-memory-mb", 20000, "--start-by", "2d")
+    run = made("submit", *asked, "--", "true")
+
+    shown = " ".join(cli("show", run["id"]).out.split())
+    clone = made("clone", run["id"], "--start-by", "", "--total-samples", "", "--no-off-peak")
+
+    for text in ("Kind evaluation", "20,000 MiB Model 7b", "off-peak hours Start by 2"):
+        assert text in shown
+    for output in (shown, " ".join(cli("submit", "--dry-run", *asked, "--", "true").out.split())):
+        assert f"full mode, a batch of 3 Why {' '.join(run['plan']['reasons'])}" in output
+    assert clone == clone | {"start_by": None, "total_samples": None, "off_peak": False}
+    assert [one["id"] for one in made("list", "--kind", "evaluation")] == [clone["id"], run["id"]]
+    assert made("list", "--pool", "nowhere") == []
 
 
 def test_flags_reach_the_run_and_a_clone_changes_only_what_is_given(made, monkeypatch):
@@ -128,6 +165,10 @@ def test_a_dry_run_shows_the_files_and_the_outlook_and_stores_nothing(cli, made,
         (["--team", "speech"], 1, "gpuledger-run: This needs the admin role, or the ml role"),
         (["--token", "glt_no_such"], 1, "This API token is unknown, expired or revoked."),
         (["--folder", "typo"], 1, "--folder: typo is not a folder."),
+        (["--pool", "nowhere"], 1, "--pool: Object with name=nowhere does not exist."),
+        (["--start-by", "2020-01-01"], 1, "--start-by: That time has passed."),
+        (["--start-by", "6"], 2, "or a duration such as 6h, not '6'"),
+        (["--start-by", "9999999999d"], 2, "--start-by: must be a time"),
         (["--git", ""], 2, "--git: is empty"),
         (["--secret", "NOT_SET"], 2, "NOT_SET is not set"),
         (["--secret", "KEY=hunter22"], 2, "--secret: takes the name of a variable"),

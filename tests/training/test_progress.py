@@ -2,6 +2,7 @@ from decimal import Decimal
 
 import pytest
 
+from tests.training.test_run_pages import words
 from training.models import ProgressPoint
 
 
@@ -104,3 +105,47 @@ def test_a_long_runs_points_stay_few_and_span_it_with_its_rare_metrics(runs, box
     assert sum(step <= 2000 for step in steps) > 250
     assert sum("accuracy" in point.metrics for point in points) == 8
     assert runs.world.get(f"runs/{run.pk}/metrics/")["results"][0]["metrics"] == {"loss": 1}
+
+
+def test_helpers_reach_the_page_and_the_api_masked_and_only_for_insiders(runs, box, pages, page_as):
+    run = runs.start(secrets={"KEY": "hunter22"})
+    status = {"Size": 1200, "Quality": 0.85, "Full": False, "Last": None, "hunter22": "<i>hunter22"}
+    box.job.tell("status", text="<b>Experts hunter22", status={"Size": 1})
+    box.job.tell("status", text="<b>Experts hunter22", status=status)
+    runs.work()
+
+    [helper], page = runs.get(run)["helpers"], pages.get(run.get_absolute_url())
+    assert (helper["name"], helper["at"]) == ("<b>Experts ***", "2026-11-10T10:00:00Z")
+    assert list(helper["status"].items()) == [*list(status.items())[:-1], ("***", "<i>***")]
+    shown = "Size 1,200 Quality 0.85 Full No Last – *** <i>***"
+    assert words(page, "helper-1") == f"<b>Experts *** {shown}"
+    assert "<b>Experts" not in page.text
+    assert "Experts" not in page_as("viewer").get(run.get_absolute_url()).text
+
+    runs.work(120, step=120)
+    assert f"As of 2 min ago {shown}" in words(pages.get(run.get_absolute_url()), "helper-1")
+
+
+def test_a_flood_of_helpers_is_bounded_and_an_oversized_status_is_skipped(runs, box, run, pages):
+    for status in ({"long": "x" * 201}, dict.fromkeys(map(str, range(21)), 1), {"list": [1]}):
+        box.job.tell("status", text="bad", status=status)
+    for number in range(30):
+        box.job.tell("status", text=f"{number:<1000}", status={"n": number})
+    box.job.tell("status", text=f"{0:<1000}", status={"n": 10**400})
+    runs.work()
+
+    names = [helper["name"] for helper in runs.get(run)["helpers"]]
+    assert names == [f"{number:<100}" for number in range(12)]
+    assert pages.get(run.get_absolute_url()).status_code == 200
+
+
+def test_a_serving_jobs_queue_depth_is_unknown_after_a_minute(runs, box, run, pages):
+    def depth():
+        [node] = runs.get(run)["attempts"][0]["nodes"]
+        return node["queue_depth"], words(pages.get(run.get_absolute_url()), "run-depth")
+
+    box.job.tell("queue", depth=1200)
+    runs.work(60, step=60)
+    assert depth() == (1200, "Queue depth 1,200 Requests that wait in the job")
+    runs.world.wait(seconds=1)
+    assert depth() == (None, "Queue depth – Stale It was 1,200, 1 min ago")

@@ -10,12 +10,14 @@ from decimal import Decimal
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
 
 from core.models import Team
 from core.pages.tags import usd
 from fleet.models import Instance
-from tests.core.forms import submit
-from training.models import Attempt, ProgressPoint, Run
+from tests.core.forms import submit, values_in
+from training.models import Attempt, Pool, ProgressPoint, Run
+from training.pages import listing
 from training.scheduling import scheduler
 
 
@@ -286,3 +288,45 @@ def test_more_runs_take_no_more_queries_to_list(runs, run, pages):
     for n in range(5):
         runs.submit(team=Team.objects.create(name=f"team {n}").name)
     assert queries() == few
+
+
+def test_a_run_that_made_way_is_not_shown_as_interrupted_or_in_trouble(runs, box, show, pages):
+    low = runs.start(name="sweep", priority="low")
+    urgent = runs.start(name="urgent", priority="high")
+    assert f"It makes way for {urgent}" in words(show(low), "run-reason")
+    assert "data-seconds-left" not in show(low).text
+
+    box.job.exit("stopped")
+    runs.work(20)
+
+    assert "Made way" in words(show(low), "attempt-1")
+    assert "AWS" not in words(show(low))
+    assert words(pages.get("/runs/?state=preempted"), f"run-{low.pk}").endswith(" 0")
+    assert list(listing.most_pressing()) == [urgent, low]
+
+
+def test_the_form_takes_how_to_schedule_a_run_and_a_clone_keeps_it(runs, pages):
+    pool = Pool.objects.create(name="rack", kind="hosts")
+    Pool.objects.create(name="gone", kind="hosts", deleted_at=timezone.now())
+    asked = {"kind": "evaluation", "model_size": "7b", "total_samples": 200, "off_peak": True}
+    asked |= {"required_gpu_memory_mb": 20_000}
+    typed = asked | {"name": "eval", "command": "true", "team": Team.objects.get().pk}
+    typed |= {"pool": pool.pk, "start_by": "2026-11-11T08:00:00"}
+
+    preview = pages.post("/runs/new/preview/", values_in(pages.get("/runs/new/")) | typed).text
+    submit(pages, "/runs/new/", **typed)
+    submit(pages, f"/runs/{Run.objects.get().pk}/clone/")
+
+    assert "It waits for off-peak hours, from 18:00 UTC." in preview
+    assert "A batch of 4: 200 samples" in preview
+    assert ">gone<" not in pages.get("/runs/new/").text + pages.get("/admin/training/run/add/").text
+    asked |= {"pool": "rack", "start_by": "2026-11-11T08:00:00Z", "market_by_policy": True}
+    assert [run | asked == run for run in runs.world.get("runs/")["results"]] == [True, True]
+    assert "has passed" in submit(pages, "/runs/new/", **typed | {"start_by": "2026-01-01"}).text
+
+
+def test_a_form_that_gives_no_kind_makes_a_training_run(runs, pages):
+    for url in ("/runs/new/", "/admin/training/run/add/"):
+        typed = {"name": "old", "command": "true", "team": Team.objects.get().pk}
+        submit(pages, url, kind=[], **typed)
+    assert [run.kind for run in Run.objects.all()] == ["training", "training"]

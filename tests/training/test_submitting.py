@@ -1,10 +1,11 @@
+import json
 from decimal import Decimal
 
 import pytest
 
 from core.models import AuditEntry, Team
 from fleet.models import LaunchProfile
-from training.models import Run
+from training.models import Pool, Run
 
 ASKED = {"name": "bert", "team": "vision", "command": "python train.py", "gpus": 1}
 
@@ -26,6 +27,7 @@ def test_a_run_goes_to_a_free_gpu_and_is_charged_for_its_time_there(runs):
     runs.work(100, step=100)
 
     assert spec["gpu_uuids"] == ["GPU-box-0", "GPU-box-1"]
+    assert json.loads(spec["env"].pop("GPULEDGER_PLAN"))["inference_mode"] == "full"
     assert (spec["env"], spec["setup"]) == ({"SEED": "7"}, "pip install -e .\ntrue")
     shown = runs.get(run)
     assert (shown["state"], shown["step"], Decimal(shown["cost"])) == ("succeeded", 90, 2)
@@ -69,6 +71,10 @@ def test_a_run_on_a_host_with_no_rate_is_unpriced_and_not_free(runs):
         ({"instance_types": ["g5.xlarge"], "gpus": 2}, "instance_types", "fewer than the 2"),
         ({"instance_types": ["g6e.xlarge"], "gpu_model": "L4"}, "instance_types", "has no L4"),
         ({"market": "on_demand", "on_demand_fallback": True}, "on_demand_fallback", "spot only"),
+        ({"kind": "serving"}, "kind", "not a valid choice"),
+        ({"model_size": "huge"}, "model_size", "not a model that we know"),
+        ({"start_by": "2026-01-01T00:00Z"}, "start_by", "has passed"),
+        ({"pool": "nowhere"}, "pool", "does not exist"),
         ({"gpu": 1}, "gpu", "no such field"),
     ],
 )
@@ -104,6 +110,7 @@ def test_others_see_a_run_and_its_cost_but_not_what_is_inside(runs, api_as, role
     run = runs.start(command="python private.py", env={"A": "private"})
     box.job.print("private\n")
     box.job.tell("step", step=1, metrics={"private": 1})
+    box.job.tell("status", text="private")
     box.job.exit("failed", 1, "private")
     runs.work(20)
     other = api_as(role)
@@ -183,3 +190,16 @@ def test_the_list_takes_no_more_queries_for_more_runs(runs, django_assert_max_nu
         listed = runs.world.get("runs/?team=Vision&state=running&ended=false")
 
     assert listed["count"] == 8
+
+
+def test_runs_are_filtered_by_kind_and_by_the_pool_that_they_named_or_got(runs):
+    rack, _ = (Pool.objects.create(name=name, kind="hosts") for name in ("rack", "empty"))
+    rack.hosts.add(runs.host().agent.host)
+    placed, serving = runs.start(), runs.start(kind="inference", pool="empty")
+
+    def listed(query):
+        return [run["id"] for run in runs.world.get(f"runs/?{query}")["results"]]
+
+    assert listed("pool=rack") == listed("kind=training") == [placed.pk]
+    assert listed("pool=empty") == listed("kind=inference") == [serving.pk]
+    assert listed("pool=null") == []

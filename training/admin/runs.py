@@ -36,8 +36,8 @@ def clone(run: Run, *, actor: User) -> None:
 class RunAdmin(AddOnlyAdmin):
     fields = (*Run.ASKED_FIELDS, "secrets")
     raw_id_fields = ["upload", "resume_from"]
-    list_display = ["label", "state", "owner", "team", "step", "submitted_at"]
-    list_filter = ["state", "priority", "market", "team"]
+    list_display = ["label", "state", "kind", "priority", "owner", "team", "step", "submitted_at"]
+    list_filter = ["state", "kind", "priority", "market", "off_peak", "team"]
     search_fields = ["label", "owner", "purpose"]
     actions = [
         service_action("Cancel, after a last checkpoint", runs.cancel),

@@ -2,7 +2,7 @@ from functools import cached_property
 from typing import Any
 
 import django_filters
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.http import HttpResponse
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import exceptions, serializers
@@ -24,15 +24,22 @@ from training.models.runs import ENDED_STATES
 
 class RunFilter(django_filters.FilterSet):
     team = django_filters.CharFilter(method="of_team")
+    pool = django_filters.CharFilter(
+        method="of_pool", help_text="Those that named it, wait for it, or were last placed in it."
+    )
     state = django_filters.MultipleChoiceFilter(choices=RunState.choices, distinct=False)
     ended = django_filters.BooleanFilter(method="has_ended")
 
     class Meta:
         model = Run
-        fields = ["name", "owner", "purpose", "priority"]
+        fields = ["name", "owner", "purpose", "priority", "kind"]
 
     def of_team(self, rows: QuerySet[Run], name: str, value: str) -> QuerySet[Run]:
         return rows.filter(team__key=name_key(value))
+
+    def of_pool(self, rows: QuerySet[Run], name: str, value: str) -> QuerySet[Run]:
+        placed = Q(plan__placed_in=value)
+        return rows.filter(Q(pool__name=value) | Q(queued_for__name=value) | placed)
 
     def has_ended(self, rows: QuerySet[Run], name: str, value: bool) -> QuerySet[Run]:
         return (rows.filter if value else rows.exclude)(state__in=ENDED_STATES)
@@ -61,7 +68,7 @@ class _AnyAccept(DefaultContentNegotiation):
 class Runs(Creatable):
     """Anyone may list runs. What is inside one is null, except for those who operate its team."""
 
-    queryset = Run.objects.select_related("team", "profile").prefetch_related(
+    queryset = Run.objects.select_related("team", "profile", "pool", "queued_for").prefetch_related(
         "attempts__jobs__host__instance", "attempts__jobs__allocations__gpu", "attempts__prediction"
     )
     serializer_class = shapes.RunSerializer

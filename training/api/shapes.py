@@ -1,7 +1,10 @@
 """How runs look in the API."""
 
+from datetime import datetime
+from functools import cached_property
 from typing import Any
 
+from django.utils import timezone
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
@@ -9,6 +12,7 @@ from core.api.base import ById, ByName, Money, Serializer, TeamName
 from fleet.api.budget_check import budget_check
 from fleet.models import LaunchProfile
 from training import costs, lifecycle, progress, secrets
+from training.api.plans import PlanSerializer, RunPlanSerializer
 from training.models import (
     Attempt,
     CodeUpload,
@@ -20,9 +24,11 @@ from training.models import (
     RunState,
     TimelineEntry,
 )
+from training.pages import standing
 
 _INSIDE = ["command", "setup", "git_url", "git_ref", "upload", "env", "secrets", "metrics"]
 _INSIDE += ["checkpoint_place", "checkpoints", "checkpoint_path", "last_lines", "workload"]
+_INSIDE += ["helpers"]
 
 
 class Variables(serializers.DictField):
@@ -39,10 +45,17 @@ class JobSerializer(Serializer):
     instance = serializers.IntegerField(source="host.instance_id")
     provider_id = serializers.CharField(source="host.instance.provider_id")
     gpus = serializers.SerializerMethodField()
+    queue_depth = serializers.SerializerMethodField(
+        help_text="The requests that wait in a serving job. Null once it is 60 seconds old."
+    )
 
     class Meta:
         model = Job
         fields = ["node_rank", "host", "instance", "provider_id", "gpus", "exit_code"]
+        fields += ["queue_depth", "queue_depth_at"]
+
+    def get_queue_depth(self, job: Job) -> int | None:
+        return standing.queue_depth(job, timezone.now())
 
     def get_gpus(self, job: Job) -> list[str]:
         return [allocation.gpu.uuid for allocation in job.allocations.all()]
@@ -87,6 +100,16 @@ class SavingSerializer(serializers.Serializer[Any]):
     overhead_seconds = serializers.FloatField()
 
 
+class HelperSerializer(serializers.Serializer[Any]):
+    name = serializers.CharField()
+    at = serializers.DateTimeField(help_text="When it last reported, which it does on a change.")
+    status = serializers.DictField(help_text="Text, numbers and booleans, by labels for people.")
+
+    def to_representation(self, instance: dict[str, Any]) -> dict[str, Any]:
+        read = {"at": datetime.fromisoformat(instance["at"]), "status": dict(instance["status"])}
+        return super().to_representation(instance | read)
+
+
 class RunSerializer(Serializer):
     team = TeamName()
     env = Variables(required=False)
@@ -103,6 +126,13 @@ class RunSerializer(Serializer):
     spot_saving = serializers.SerializerMethodField(help_text="Null in lists.")
     last_lines = serializers.SerializerMethodField(help_text="Of a failure. Null in lists.")
     attempts = AttemptSerializer(many=True, read_only=True)
+    plan = serializers.SerializerMethodField(
+        help_text="Null for runs from before there were plans."
+    )
+    queued_for = serializers.CharField(
+        read_only=True, allow_null=True, help_text="The pool in whose queue depth it counts."
+    )
+    helpers = HelperSerializer(many=True, read_only=True, allow_null=True)
 
     class Meta:
         model = Run
@@ -111,6 +141,7 @@ class RunSerializer(Serializer):
         fields += ["cost", "hourly_cost", "cost_is_partial", "outlook", "spot_saving"]
         fields += ["checkpoints", "checkpoint_step", "checkpoint_at", "checkpoint_path"]
         fields += ["last_lines", "attempts", "held_since"]
+        fields += ["plan", "market_by_policy", "queued_for", "helpers"]
         validators: list[Any] = []  # a repeated request id is an answer, not an error
 
     def to_representation(self, instance: Run) -> dict[str, Any]:
@@ -144,6 +175,15 @@ class RunSerializer(Serializer):
         saving = None if self.parent else costs.saving(run)
         return saving and SavingSerializer(saving).data
 
+    @extend_schema_field(RunPlanSerializer(allow_null=True))
+    def get_plan(self, run: Run) -> Any:
+        return self._plans.to_representation(run.plan) if run.plan else None
+
+    @cached_property
+    def _plans(self) -> RunPlanSerializer:
+        """One for a whole list, because making its fields takes longer than filling them."""
+        return RunPlanSerializer()
+
     def get_last_lines(self, run: Run) -> str | None:
         return (
             lifecycle.last_lines(run) if run.state == RunState.FAILED and not self.parent else None
@@ -159,6 +199,7 @@ class RunPreviewSerializer(serializers.Serializer[Any]):
     hourly_cost = Money(allow_null=True, help_text="Of the machines that it would launch.")
     warnings = serializers.ListField(child=serializers.CharField())
     budget_check = budget_check()
+    plan = PlanSerializer()
 
 
 class TimelineEntrySerializer(Serializer):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from django.core.exceptions import ValidationError
-from django.db.models import Count, F, Q, QuerySet
+from django.db.models import Count, F, OuterRef, Q, QuerySet, Subquery
 from django.http import HttpResponse
 from django.shortcuts import redirect, render
 
@@ -48,8 +48,13 @@ def counts() -> dict[str, int]:
 
 def most_pressing() -> QuerySet[Run]:
     """Those that have not ended: the troubled, then those at work, then those that wait."""
-    troubled = _STALLED | Q(state__in=[RunState.PREEMPTED, RunState.RECOVERING])
+    newest = Attempt.objects.filter(run=OuterRef("pk")).order_by("-number")
     active = Run.objects.select_related("team").exclude(_ENDED)
+    active = active.alias(displaced_by=Subquery(newest.values("displaced_by")[:1]))
+    # One that made way for a higher priority is only waiting its turn.
+    troubled = (
+        _STALLED | Q(state=RunState.RECOVERING) | Q(state=RunState.PREEMPTED, displaced_by="")
+    )
     ranked = active.alias(troubled=troubled, works=Q(state=RunState.RUNNING), waits=_WAITING)
     return ranked.order_by("-troubled", "-works", "waits", "-id")
 

@@ -21,6 +21,7 @@ from fleet.models import LaunchProfile
 from fleet.models.launches import new_request_id
 from training import runs, uploads
 from training.models import Pool, Run
+from training.pages import plans
 from training.pages.forms import RunForm
 from training.recommending import asking
 
@@ -73,6 +74,7 @@ def preview(request: Request) -> HttpResponse:
         for name, errors in form.errors.items()
     ]
     context = {"preview": found, "problems": problems, "needs_team": "team" not in typed}
+    context["plan"] = found and plans.shown(found.plan)
     return render(request, "runs/preview.html", context)
 
 

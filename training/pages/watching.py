@@ -20,7 +20,7 @@ from fleet.pages import charts as gpu_charts
 from fleet.pages import tiles
 from training import costs, lifecycle, progress, runs
 from training.models import Attempt, Run, RunState
-from training.pages import charts, history, log, recommending, variables
+from training.pages import charts, history, log, plans, recommending, serving, variables
 from training.scheduling import machines
 
 _CHARTS_AT_FIRST = 5
@@ -32,7 +32,7 @@ _SHORTEST_CHART = timedelta(seconds=30)
 @requires(Can.READ)
 def run_page(request: Request, pk: int) -> HttpResponse:
     now = timezone.now()
-    related = ("team", "profile", "resume_from", "checkpoint_host")
+    related = ("team", "profile", "pool", "resume_from", "checkpoint_host")
     run = get_object_or_404(Run.objects.select_related(*related), pk=pk)
     attempts = list(run.attempts.prefetch_related("jobs__host", "jobs__allocations"))
     newest, cost = attempts[-1] if attempts else None, costs.of(run)
@@ -50,12 +50,14 @@ def run_page(request: Request, pk: int) -> HttpResponse:
         "redone_steps": costs.redone_steps(attempts),
         "meets_cap_first": _meets_cap_first(run, outlook, now),
         "notice_seconds": _notice_seconds(newest, now),
+        "plan": plans.shown(run.plan),
+        "depth": serving.depth(newest, now),
         "inside": runs.may_see_inside(request.user, run),
     }
     context |= _machines(run, attempts) | (_gpus(request, newest, now) if newest else {})
-    return render(
-        request, "runs/run.html", context | (_inside(request, run) if context["inside"] else {})
-    )
+    if context["inside"]:
+        context |= _inside(request, run) | {"helpers": serving.helper_cards(run, newest, now)}
+    return render(request, "runs/run.html", context)
 
 
 def _inside(request: Request, run: Run) -> dict[str, Any]:

@@ -66,6 +66,7 @@ def _submitted(api: Api, args: Namespace, run: Json) -> int:
 
 def _list(api: Api, args: Namespace) -> int:
     wanted = {"team": args.team, "owner": args.owner, "state": args.state}
+    wanted |= {"kind": args.kind, "pool": args.pool}
     ended = "false" if args.active else None
     runs, count = api.rows("runs/", args.limit or sys.maxsize, ended=ended, **wanted)
     if args.json:

@@ -8,15 +8,43 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from gpuledger_agent import __version__
+
+_SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_KINDS = ["training", "evaluation", "inference"]
+# An empty value unsets these, which is of use in a clone.
+MAY_BE_UNSET = ("required_gpu_memory_mb", "total_samples", "start_by", "pool")
 
 
 def _count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,18}", text):
         raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}")
     return int(text)
+
+
+def _count_or_none(text: str) -> int | str:
+    return text and _count(text)
+
+
+def _deadline(text: str) -> str:
+    """In UTC. A time with no zone is the user's own, like the times that the client prints."""
+    try:
+        if re.fullmatch(r"([0-9]+(\.[0-9]+)?[dhms])+", text):
+            parts = re.findall(r"([0-9.]+)([dhms])", text)
+            seconds = sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
+            at = datetime.now(timezone.utc) + timedelta(seconds=seconds)
+        elif text:
+            at = datetime.fromisoformat(re.sub(r"[Zz]$", "+00:00", text))
+        else:
+            return ""
+        return at.astimezone(timezone.utc).isoformat(timespec="seconds")
+    except (ValueError, OverflowError, OSError):
+        raise argparse.ArgumentTypeError(
+            f"must be a time such as 2027-01-31T08:00, or a duration such as 6h, not {text!r}"
+        ) from None
 
 
 def _run_id(text: str) -> int:
@@ -63,23 +91,42 @@ RUN_FLAGS = {
     "name": _flag("--name", "NAME", "default: the folder's or the repository's"),
     "team": _flag("--team", "NAME", "who pays (default: $GPULEDGER_TEAM, or your only team)"),
     "purpose": _flag("--purpose", "TEXT", "what the spend is for"),
+    "kind": _flag("--kind", None, "default: training", choices=_KINDS),
     "setup": _flag("--setup", "COMMAND", "runs first, in the same shell"),
     "git_ref": _flag("--ref", "REF", "with --git: a branch, a tag or a commit"),
     "gpus": _flag("--gpus", "N", "on each node; may be 0 (default: 1)", type=_count),
     "nodes": _flag("--nodes", "N", "default: 1", type=_count),
     "processes_per_node": _flag("--processes-per-node", "N", "default: one a GPU", type=_count),
     "gpu_model": _flag("--gpu-model", "MODEL", "such as A100 (default: any)"),
+    "required_gpu_memory_mb": _flag(
+        "--required-gpu-memory-mb", "MIB", "the memory that each GPU needs", type=_count_or_none
+    ),
+    "model_size": _flag("--model-size", "MODEL", "such as 7b, to have that memory estimated"),
+    "total_samples": _flag(
+        "--total-samples", "N", "in all; they set the plan's batch size", type=_count_or_none
+    ),
     "priority": _flag(
         "--priority",
         None,
         "default: normal",
         choices=["critical", "high", "normal", "low", "background"],
     ),
+    "off_peak": _flag(
+        "--off-peak", None, "wait for off-peak hours", action=argparse.BooleanOptionalAction
+    ),
+    "start_by": _flag(
+        "--start-by",
+        "WHEN",
+        "stop waiting for a cheaper start by then: an ISO time, or a duration such as 6h",
+        type=_deadline,
+    ),
+    "pool": _flag("--pool", "NAME", "run only there (default: the cheapest that fits)"),
     "market": _flag(
         "--market",
         None,
-        "what to launch when no host has room; existing means nothing (default: spot)",
-        choices=["spot", "on_demand", "existing"],
+        "what to launch when no host has room; existing means nothing "
+        "(default: auto, as the allocation policy decides)",
+        choices=["auto", "spot", "on_demand", "existing"],
         type=lambda text: text.replace("-", "_"),
     ),
     "on_demand_fallback": _flag(
@@ -151,11 +198,13 @@ def _parser() -> argparse.ArgumentParser:
 
     submit = action("submit", "Upload this folder, and run a command in it.", "[flags] -- COMMAND")
     _add_run(submit)
-    submit.add_argument("--dry-run", action="store_true", help="only show files, place and price")
+    submit.add_argument("--dry-run", action="store_true", help="only show files, place and plan")
 
     add = action("list", "List runs, newest first.").add_argument
     add("--team", metavar="NAME")
     add("--owner", metavar="USER")
+    add("--kind", choices=_KINDS)
+    add("--pool", metavar="NAME", help="those that named it, wait for it or were placed in it")
     add("--state", action="append", help="such as running; may be repeated")
     add("--active", action="store_true", help="only those that have not ended")
     add("--limit", type=_count, default=20, metavar="N", help="0 means all (default: 20)")

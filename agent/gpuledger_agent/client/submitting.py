@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpuledger_agent.client import archive, views
 from gpuledger_agent.client.api import Api
-from gpuledger_agent.client.flags import RUN_FLAGS
+from gpuledger_agent.client.flags import MAY_BE_UNSET, RUN_FLAGS
 from gpuledger_agent.client.folder import Folder
 from gpuledger_agent.client.terminal import say
 from gpuledger_agent.errors import Final, Unavailable
@@ -48,7 +48,8 @@ def clone(api: Api, args: Namespace) -> Json:
 def _fields(args: Namespace) -> Json:
     given = {field: getattr(args, field) for field in (*RUN_FLAGS, "command", "git_url", "upload")}
     given |= {"env": dict(args.env) or None, "secrets": dict(args.secret) or None}
-    return {field: value for field, value in given.items() if value is not None}
+    unset = {field: None for field in MAY_BE_UNSET if given[field] == ""}
+    return {field: value for field, value in given.items() if value is not None} | unset
 
 
 def _new_run(api: Api, args: Namespace) -> tuple[Json, Folder | None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from decimal import ROUND_HALF_UP, Decimal
 
@@ -26,12 +26,10 @@ def _row(run: Json) -> list[object]:
 
 
 def run_details(run: Json, page: str) -> str:
-    rows = [
-        ("" if number else label, line)
-        for label, value in [*_facts(run), ("Page", page)]
-        for number, line in enumerate(str(value or "").splitlines())
-    ]
-    parts = [table(rows)]
+    parts = [_labelled([*_facts(run), ("Page", page)])]
+    if run.get("plan"):  # an older server has none, nor has an older run
+        parts.append(_labelled(_plan(run["plan"])))
+    parts += map(_helper, run.get("helpers") or [])
     if run["attempts"]:
         head = ["ATTEMPT", "HOSTS", "STARTED", "ENDED", "STEP", "OUTCOME", "REASON"]
         parts.append(table([head, *map(_attempt, run["attempts"])]))
@@ -39,6 +37,15 @@ def run_details(run: Json, page: str) -> str:
         lines = run["last_lines"].expandtabs().splitlines()
         parts.append("\n".join(["Its last lines:", *(f"  {plain(line)}" for line in lines)]))
     return "\n\n".join(parts)
+
+
+def _labelled(facts: Iterable[tuple[str, object]]) -> str:
+    rows = [
+        ("" if number else label, line)
+        for label, value in facts
+        for number, line in enumerate(str(value or "").splitlines())
+    ]
+    return table(rows)
 
 
 def _facts(run: Json) -> Iterator[tuple[str, object]]:
@@ -49,6 +56,7 @@ def _facts(run: Json) -> Iterator[tuple[str, object]]:
     yield "Reason", run["reason"]
     yield "Team", run["team"]
     yield "Purpose", run["purpose"]
+    yield "Kind", run.get("kind")
     yield "Submitted", f"{_time(run['submitted_at'])} by {run['owner']}"
     yield "Ended", run["ended_at"] and _time(run["ended_at"])
     yield "Set-up", run["setup"]
@@ -59,8 +67,7 @@ def _facts(run: Json) -> Iterator[tuple[str, object]]:
     yield "Variables", "\n".join(plain(f"{name}={value}") for name, value in variables.items())
     nodes = f" on each of {run['nodes']} nodes" if run["nodes"] > 1 else ""
     yield "GPUs", f"{run['gpus']} {run['gpu_model']}".strip() + nodes
-    yield "Market", run["market"]
-    yield "Priority", run["priority"]
+    yield from _scheduling(run)
     yield "Step", run["step"] is not None and _step(run)
     yield "Pace", ahead["steps_per_second"] and f"{ahead['steps_per_second']:.3g} steps a second"
     yield "Time left", ahead["seconds_left"] and _duration(ahead["seconds_left"])
@@ -79,6 +86,45 @@ def _facts(run: Json) -> Iterator[tuple[str, object]]:
         yield "Spot saved", f"{_dollars(saving['saved'])} of {_dollars(saving['on_demand'])}"
 
 
+def _scheduling(run: Json) -> Iterator[tuple[str, object]]:
+    """An older server knows only the market and the priority."""
+    memory, samples = run.get("required_gpu_memory_mb"), run.get("total_samples")
+    yield "GPU memory", memory and f"{memory:,} MiB"
+    yield "Model", run.get("model_size")
+    yield "Samples", samples is not None and f"{samples:,}"
+    yield "Pool", run.get("pool")
+    yield "Queued for", run.get("queued_for")
+    yield "Market", run["market"] + (", by the policy" if run.get("market_by_policy") else "")
+    yield "Priority", run["priority"] + (", in off-peak hours" if run.get("off_peak") else "")
+    yield "Start by", run.get("start_by") and _time(run["start_by"])
+    at_work = [
+        n for attempt in run["attempts"] if not attempt["ended_at"] for n in attempt["nodes"]
+    ]
+    if depths := [node["queue_depth"] for node in at_work if node.get("queue_depth_at")]:
+        yield "Queue depth", "stale" if None in depths else f"{sum(depths):,}"
+
+
+def _plan(plan: Json) -> Iterator[tuple[str, object]]:
+    saving = plan["spot_saving_per_hour"]
+    parts = [
+        plan["pool"] and f"pool {plan['pool']}",
+        "spot" if plan["use_spot"] else "no spot",
+        f"{plan['inference_mode']} mode",
+        plan["batch_size"] and f"a batch of {plan['batch_size']:,}",
+    ]
+    yield "Plan", ", ".join(filter(None, parts))
+    yield "Placed in", plan.get("placed_in")
+    yield "Spot saves", saving and Decimal(saving) > 0 and f"{_dollars(saving)} an hour"
+    yield "Why", "\n".join(plan["reasons"])
+
+
+def _helper(helper: Json) -> str:
+    figures = helper["status"].items()
+    rows = [("", label, _UNKNOWN if value is None else _number(value)) for label, value in figures]
+    head = f"{plain(helper['name'])}, as of {_time(helper['at'])}:"
+    return f"{head}\n{table(rows)}" if rows else head
+
+
 def _attempt(attempt: Json) -> list[object]:
     return [
         attempt["number"],
@@ -86,7 +132,7 @@ def _attempt(attempt: Json) -> list[object]:
         _time(attempt["started_at"]),
         _time(attempt["ended_at"]),
         _step(attempt),
-        attempt["outcome"] or _UNKNOWN,
+        "made way" if attempt["outcome"] == "displaced" else attempt["outcome"] or _UNKNOWN,
         attempt["reason"],
     ]
 
@@ -136,6 +182,8 @@ def dry_run(preview: Json) -> str:
         parts.append(f"It would upload {plain(amount(code))}:\n{files}")
         if others := table([("", it["reason"], it["name"]) for it in code["left_out"]]):
             parts.append(f"It would leave out:\n{others}")
+    if preview.get("plan"):
+        parts.append(_labelled(_plan(preview["plan"])))
     return "\n\n".join([*parts, "\n".join(map(plain, [*budget(preview), *outlook(preview)]))])
 
 
