@@ -46,16 +46,17 @@ def _local(second: int) -> datetime:
     return from_seconds(second).astimezone(ZoneInfo(ZONE))
 
 
-def wishes(seed: int, start: int, end: int) -> list[Wish]:
+def wishes(seed: int, start: int, end: int, haste: float = 1) -> list[Wish]:
+    """With haste, runs come that much more often, and are that much shorter."""
     rng, found, at = random.Random(seed), [], start
-    while (at := at + math.ceil(rng.expovariate(_RUNS_AN_HOUR_AT_WORK / HOUR))) < end:
+    while (at := at + math.ceil(rng.expovariate(haste * _RUNS_AN_HOUR_AT_WORK / HOUR))) < end:
         at_work = _local(at).weekday() < 5 and 9 <= _local(at).hour < 18
         if at_work or rng.random() < _RUNS_AN_HOUR_OTHERWISE / _RUNS_AN_HOUR_AT_WORK:
-            found.append(_wish(rng, at))
+            found.append(_wish(rng, at, haste))
     return found
 
 
-def _wish(rng: random.Random, at: int) -> Wish:
+def _wish(rng: random.Random, at: int, haste: float) -> Wish:
     [priority] = rng.choices(list(_PRIORITIES), list(_PRIORITIES.values()))
     [(gpus, nodes)] = rng.choices(list(_SIZES), list(_SIZES.values()))
     hours = min(20.0, max(0.1, rng.lognormvariate(math.log(2.5), 0.9)))
@@ -66,7 +67,7 @@ def _wish(rng: random.Random, at: int) -> Wish:
         priority,
         gpus,
         nodes,
-        round(hours * HOUR),
+        round(hours * HOUR / haste),
         max_hours=math.ceil(2 * hours + 2),
         off_peak=patient and rng.random() < 0.5,
         crashes=rng.choices([0, 1, 2], [93, 5, 2])[0],

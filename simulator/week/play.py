@@ -43,6 +43,7 @@ class Week:
         seed: int = 1,
         start: int = demand.START,
         seconds: int = demand.WEEK,
+        haste: float = 1,
         harshness: float = 1,
     ) -> None:
         self.start, self.end, self._set_clock = start, start + seconds, set_clock
@@ -53,7 +54,7 @@ class Week:
         self.company = Company(fleet)
         self.minutes_short = 0
         """In which serving had fewer replicas than its requests needed."""
-        self._wishes = deque(demand.wishes(seed, start, self.end))
+        self._wishes = deque(demand.wishes(seed, start, self.end, haste))
         self._backlog, self._was_up = 0.0, set[str]()
         for name in (heartbeats.METER, heartbeats.WEB):
             heartbeats.beat(name, from_seconds(self.now))
@@ -176,16 +177,11 @@ class Week:
                 self.jobs.poll(host, self.now)
 
     def _put_off_routine_looks(self, at: datetime) -> None:
-        calm = Run.objects.filter(due_at__gt=at)
-        whole = calm.exclude(attempts__jobs__in=self._stranded())
-        whole.filter(state=RunState.RUNNING).update(due_at=F("deadline"))
+        troubled = ~Q(host__in=self.machines.up.values()) | Q(ended_at__isnull=False)
+        ending = Job.objects.filter(troubled, attempt__ended_at=None).values("attempt__run")
+        calm = Run.objects.filter(due_at__gt=at).exclude(pk__in=ending)
+        calm.filter(state=RunState.RUNNING).update(due_at=F("deadline"))
         calm.exclude(waiting_since=None).update(due_at=at + timedelta(days=30))
-
-    def _stranded(self) -> list[int]:
-        jobs = Job.objects.filter(attempt__ended_at=None).exclude(
-            host__in=self.machines.up.values()
-        )
-        return list(jobs.values_list("pk", flat=True))
 
     def _meter(self) -> None:
         while meter.meter_batch(set()):

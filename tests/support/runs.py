@@ -92,13 +92,14 @@ class Runs:
         terms |= {"gpu_hourly_rate": rate} if rate else {}
         return self._join(Runner(self.world.enroll(name, **terms), gpus))
 
-    def boot(self, provider_id):
-        """The agent of a machine that a run launched."""
+    def boot(self, provider_id, gpus=None):
+        """The agent of a machine that a run or a pool launched."""
         instance = Instance.objects.get(provider_id=provider_id)
         token = EnrollmentToken().issue(seed=str(instance.attempt.launch.key))
         agent = self.world.enroll(provider_id, cloud=claim(provider_id), token=token)
         model = {"name": f"NVIDIA {instance.gpu_model}", "memory_total_mib": None}
-        return self._join(Runner(agent, int(instance.gpu_count), gpu=model))
+        gpus = int(instance.gpu_count) if gpus is None else gpus
+        return self._join(Runner(agent, gpus, gpu=model))
 
     def _join(self, runner):
         self.runners.append(runner)

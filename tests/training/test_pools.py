@@ -302,6 +302,20 @@ def test_a_pool_of_hosts_takes_the_runs_that_name_it_and_the_cheapest_is_preferr
     assert Pool.objects.get(name="cheap").samples.last().queue_depth == 1
 
 
+def test_a_shortage_at_aws_is_shown_and_is_tried_again_after_a_pause(pools, runs, cloud):
+    cloud.refuse = lambda *pool: "InsufficientInstanceCapacity"
+    pool = pools.make()
+    runs.work(50, step=10)
+    pool.refresh_from_db()
+    assert (Launch.objects.count(), "It tries again at" in pool.obstacle) == (1, True)
+
+    cloud.refuse = lambda *pool: None
+    runs.work(40, step=10)
+
+    pool.refresh_from_db()
+    assert (len(cloud.alive()), pool.obstacle) == (1, "")
+
+
 def test_changing_its_types_replaces_its_machines(pools, cloud):
     pool = pools.make(fixed_size=1)
     pools.work(20)
@@ -328,9 +342,10 @@ def test_a_deleted_pool_lets_its_runs_finish_and_leaves_no_machine(pools, runs, 
     assert (cloud.alive(), Pool.objects.get().due_at) == ([], None)
 
 
-def test_it_stops_paying_for_machines_that_never_take_a_job_until_it_is_saved(pools, runs, cloud):
+def test_it_stops_paying_for_machines_that_never_get_ready_until_it_is_saved(pools, runs, cloud):
     pool = pools.make(fixed_size=3)
     runs.work(20)
+    runs.boot(cloud.alive()[0], gpus=0)  # it has an agent, but no driver
     runs.world.wait(minutes=31)
     runs.world.meter()
     Heartbeat.objects.update(resumed_at=timezone.now() - timedelta(hours=1))

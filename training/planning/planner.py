@@ -129,7 +129,7 @@ class Planner:
         )
         offers = [stock.offer for stock in self.stock.of_pools if _suits(stock, run)]
         plan = rules.plan(self.policy, request, offers)
-        run.plan = _storable(asdict(plan)) | {"memory_binds": binding}
+        run.plan = _storable(asdict(plan)) | {"memory_binds": binding, "memory_note": needed.note}
         if run.market_by_policy:
             run.market = RunMarket.SPOT if plan.use_spot else RunMarket.ON_DEMAND
 
@@ -142,6 +142,9 @@ class Planner:
 
 def _memory_of(run: Run) -> tuple[memory.Needed, bool]:
     """And whether it binds everywhere. A workload only guides the choice among pools."""
+    if run.pk:  # an upgrade must not refuse, or resize, what has been accepted
+        mib, note = run.plan.get("required_gpu_memory_mb") or 0, run.plan.get("memory_note", "")
+        return memory.Needed({run.gpus: mib}, note), run.plan.get("memory_binds", False)
     if run.model_size:
         estimated = memory.of_model(run.model_size, run.kind, [run.gpus or 1], run.nodes)
         if run.gpus and run.required_gpu_memory_mb is None:

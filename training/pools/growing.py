@@ -40,9 +40,10 @@ def plan(pool: Pool, count: int) -> Launch:
 
 
 def launch(pool: Pool, count: int, now: datetime) -> tuple[Launch | None, str]:
-    """A launch, or else what stands in the way. The caller holds the pool's lock, and saves it."""
+    """A launch if there is one, and what stands in the way. The caller holds the pool's lock, and saves it."""
     since_changed = members.launches(pool).filter(requested_at__gte=pool.changed_at)
-    if obstacle := supply.why_pausing(supply.fell_short(since_changed), now) or _duds(pool):
+    short = supply.fell_short(since_changed)
+    if obstacle := supply.why_pausing(short, now) or _duds(pool):
         return None, obstacle
     asking = _Asking(pool, now)
     try:
@@ -54,7 +55,8 @@ def launch(pool: Pool, count: int, now: datetime) -> tuple[Launch | None, str]:
             )
     except ValidationError as refusal:
         return None, f"It cannot launch machines. {' '.join(refusal.messages)}"
-    return admitted, asking.refusal
+    # A shortage stays on show while it is tried again, so that one which lasts is noticed.
+    return admitted, asking.refusal or (f"{short[0].message} It is trying again." if short else "")
 
 
 def withdraw(pool: Pool) -> None:
@@ -68,14 +70,16 @@ def _duds(pool: Pool) -> str:
     made = members.ever_had(pool).filter(
         attempt__outcome=LaunchAttempt.Outcome.LAUNCHED, attempt__created_at__gte=pool.changed_at
     )
-    gave_up = Q(actions__reason__in=[members.NEVER_ASKED, sweep.NEVER_REPORTED])
+    gave_up = Q(actions__reason__in=[members.NEVER_READY, sweep.NEVER_REPORTED])
     duds = made.filter(gave_up).distinct()
-    if newest_good := made.filter(hosts__runner__isnull=False).order_by("pk").last():
+    equipped = Q(gpu_count=0) | Q(hosts__gpus__isnull=False)
+    good = made.filter(equipped, hosts__runner__isnull=False).exclude(pk__in=duds.values("pk"))
+    if newest_good := good.order_by("pk").last():
         duds = duds.filter(pk__gt=newest_good.pk)
     if (count := duds.count()) < DUDS_IN_A_ROW:
         return ""
     return (
-        f"It has stopped launching, because {count} machines in a row never asked for a job. Check "
+        f"It has stopped launching, because {count} machines in a row never became ready. Check "
         "that the image has NVIDIA's driver and can reach this server, then save the pool."
     )
 

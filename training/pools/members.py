@@ -17,10 +17,9 @@ from training.pools.roster import Member
 from training.scheduling.supply import LEFT_FOR_AWS
 
 SILENT_FOR = timedelta(minutes=10)
-# Then a machine that has sent readings, and never asked for a job, will not.
 _READY_WITHIN = timedelta(minutes=30)
 DEPTH_LASTS = timedelta(seconds=60)
-NEVER_ASKED = "Its agent does not ask for jobs."
+NEVER_READY = "Its agent does not ask for jobs, or does not see all its GPUs."
 
 
 def launches(pool: Pool) -> QuerySet[Launch]:
@@ -107,7 +106,7 @@ class _Survey:
         return Member(
             machine.pk,
             host.name if host else machine.provider_id,
-            ready=bool(host and hasattr(host, "runner")),
+            ready=self._is_ready(machine, host),
             utilization=self._utilization(machine, host) if host else None,
             unfit=self._why_unfit(machine, host),
             going=ending or bool(deadline and self.now < deadline + LEFT_FOR_AWS),
@@ -144,12 +143,17 @@ class _Survey:
             return "A GPU has failed."
         return self._why_silent(machine, host) or self._why_outdated(machine)
 
+    def _is_ready(self, machine: Instance, host: Host | None) -> bool:
+        if not host or not hasattr(host, "runner"):
+            return False
+        return len(self._gpus[host.pk]) >= machine.gpu_count
+
     def _why_silent(self, machine: Instance, host: Host | None) -> str:
-        if host and hasattr(host, "runner"):
+        if host and self._is_ready(machine, host):
             silent = min(self._up_for, self.now - host.runner.heard_at) > SILENT_FOR
             return "Its agent has gone silent." if silent else ""
         late = min(self._up_for, self.now - machine.first_seen_at) > _READY_WITHIN
-        return NEVER_ASKED if late else ""
+        return NEVER_READY if late else ""
 
     def _why_outdated(self, machine: Instance) -> str:
         pool = self.pool

@@ -9,7 +9,7 @@ class Member:
     instance_id: int
     name: str
     ready: bool = True
-    """Its agent has asked for jobs."""
+    """Its agent has asked for jobs, and has reported its GPUs."""
     utilization: float | None = None
     unfit: str = ""
     """Why it must be replaced."""

@@ -130,7 +130,9 @@ class _Look:
         pool, obstacle = self.pool, ""
         if not drawn.lacking:
             growing.withdraw(pool)
-        elif not self.launching:
+        elif self.launching:
+            obstacle = pool.obstacle
+        else:
             launch, obstacle = growing.launch(pool, drawn.lacking, self.now)
             if launch:
                 self.launching = True
