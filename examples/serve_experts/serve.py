@@ -1,6 +1,6 @@
 """Answer questions about a passage over HTTP, with several small pretrained models.
 
-    pip install -r requirements.txt
+    pip install -r requirements.txt ../../agent
     python serve.py
     curl localhost:8080/answer -d '{"question": "Who came?", "context": "Ada came at noon."}'
 

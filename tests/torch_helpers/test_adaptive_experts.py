@@ -179,6 +179,12 @@ def test_an_interrupted_load_and_a_failed_use_leave_their_room(loader):
     use(pool, "b1", timeout=0)
 
 
+def test_a_loader_that_uses_its_own_pool_gets_an_error_rather_than_a_deadlock():
+    pool = ExpertPool(lambda name: use(pool, "base"), max_experts=1)
+    with pytest.raises(RuntimeError, match="cannot use its own pool"):
+        use(pool, "adapter")
+
+
 def test_many_threads_never_pass_either_limit(loader, threads):
     sizes = {"a1": 1, "b1": 1, "c2": 2, "d3": 3, "e4": 4, "f6": 6}
     pool = ExpertPool(loader, max_experts=3, memory_mib=7, sizes_mib=sizes)
@@ -227,6 +233,32 @@ def test_closing_frees_each_expert_once_it_is_done_with(loader):
         loan.expert()
     with pytest.raises(RuntimeError, match="closed"):
         use(pool, "a1")
+
+
+def test_an_eviction_frees_even_while_another_thread_is_collecting(loader, threads, monkeypatch):
+    inside, leave = threading.Event(), threading.Event()
+
+    class Slow:
+        def __del__(self):
+            inside.set()
+            leave.wait(60)
+
+    def collect_slowly():
+        garbage = Slow()
+        garbage.cycle = garbage
+        del garbage
+        gc.collect()
+
+    monkeypatch.setattr(
+        memory, "time", SimpleNamespace(sleep=lambda s: (leave.set(), time.sleep(s)))
+    )
+    with ExpertPool(loader) as pool:
+        use(pool, "a1")
+        threads.submit(collect_slowly)
+        assert inside.wait(60)
+    alive = loader.alive()
+    leave.set()
+    assert alive == []
 
 
 def test_a_dropped_pool_frees_its_experts(loader):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import threading
 import time
@@ -10,7 +9,7 @@ import weakref
 from collections import deque
 from dataclasses import dataclass
 
-from gpuledger_torch._adaptive import checks
+from gpuledger_torch._adaptive import checks, memory
 from gpuledger_torch._adaptive.status import Card
 from gpuledger_torch._errors import OverBudgetError
 from gpuledger_torch._events import log
@@ -93,8 +92,8 @@ class ResourceBudget:
         self._lease = checks.limit("lease_seconds", lease_seconds)
         if per_item is not None:
             _check_resources("per_item", per_item)
-        self._memory = _Estimate(per_item and per_item.memory_mib)
-        self._compute = _Estimate(per_item and per_item.compute)
+        self._memory = _Estimate(per_item.memory_mib if per_item else None)
+        self._compute = _Estimate(per_item.compute if per_item else None)
         self._held: dict[weakref.ref[Reservation], Resources] = {}
         self._waiting: deque[object] = deque()
         self._reclaimed = 0
@@ -192,7 +191,7 @@ class ResourceBudget:
             while not (self._fits(need) and self._waiting[0] is turn):
                 now = time.monotonic()
                 if now >= max(suspect_at, self._collected + COLLECT_EVERY_SECONDS):
-                    gc.collect()
+                    memory.collect()
                     self._collected = time.monotonic()
                 elif now >= deadline:
                     free = self.available

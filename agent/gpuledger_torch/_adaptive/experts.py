@@ -40,6 +40,7 @@ class _Slot:
         self.name, self.size_mib = name, size_mib
         self.expert: Any = None
         self.loading = True
+        self.loaded_by = threading.get_ident()
         self.error: Exception | None = None
         self.users = 0
         self.last_used = time.monotonic()
@@ -148,6 +149,8 @@ class ExpertPool(Generic[Expert]):
     # The rest runs with the lock held, and lets go of it only to wait, to load and to free.
 
     def _borrow(self, name: str, deadline: float) -> _Slot:
+        if any(slot.loading and slot.loaded_by == threading.get_ident() for slot in self._busy()):
+            raise RuntimeError("A loader cannot use its own pool: it could wait for itself")
         while True:
             if self._closed.is_set():
                 raise RuntimeError("The expert pool is closed")

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import gc
 import re
+import time
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from torch import nn
 
 MIB = 2**20
+COLLECT_TRIES = 1000
 WRAPPING_DEPTH = 4  # how far into tuples, dicts and objects a model is looked for
 
 # Only the CUDA allocator's error has a class of its own. The rest are plain RuntimeErrors.
@@ -39,9 +41,20 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+def collect() -> None:
+    """gc.collect() does nothing, and returns 0, while another thread is collecting."""
+    for _ in range(COLLECT_TRIES):
+        bait: list[object] = []
+        bait.append(bait)
+        del bait
+        if gc.collect():
+            return
+        time.sleep(0.002)
+
+
 def give_back() -> None:
     """Returns to the system what nothing refers to. Both allocators would otherwise keep it."""
-    gc.collect()
+    collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     with contextlib.suppress(OSError, AttributeError, TypeError):  # only glibc has this
