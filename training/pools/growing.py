@@ -40,7 +40,7 @@ def plan(pool: Pool, count: int) -> Launch:
 
 
 def launch(pool: Pool, count: int, now: datetime) -> tuple[Launch | None, str]:
-    """A launch if there is one, and what stands in the way. The caller holds the pool's lock, and saves it."""
+    """Any launch, and any obstacle. The caller holds the pool's lock, and saves the pool."""
     since_changed = members.launches(pool).filter(requested_at__gte=pool.changed_at)
     short = supply.fell_short(since_changed)
     if obstacle := supply.why_pausing(short, now) or _duds(pool):
