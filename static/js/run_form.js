@@ -14,7 +14,9 @@
     const response = await post(form.dataset.previewUrl, typed).catch(() => null);
     const html = response?.ok && !response.redirected ? await response.text() : '<p class="quiet">The preview could not be loaded.</p>';
     if (mine !== latestPreview) return;
+    const unfolded = Boolean(byId("preview").querySelector("details[open]"));
     byId("preview").innerHTML = html;
+    byId("preview").querySelector("details")?.toggleAttribute("open", unfolded);
     // Asking has the server fetch any price that it lacked.
     if (again && byId("preview").querySelector(".warning")) setTimeout(() => mine === latestPreview && preview({ again: false }), 3000);
   }

@@ -1,6 +1,7 @@
 """The client against a real server that has no hosts, so that its runs wait."""
 
 import json
+import re
 import subprocess
 import sys
 from datetime import datetime
@@ -10,7 +11,7 @@ from zoneinfo import ZoneInfo
 import pytest
 import time_machine
 
-from gpuledger_agent.client import api, flags
+from gpuledger_agent.client import api, flags, views
 from tests.agent.harness import oldest_python
 from tests.support.nvml import Standin
 from tests.support.server import CHECKOUT, Api, Server, eventually
@@ -112,6 +113,21 @@ def test_how_to_schedule_a_run_is_sent_shown_with_its_plan_and_unset_in_a_clone(
     assert clone == clone | {"start_by": None, "total_samples": None, "off_peak": False}
     assert [one["id"] for one in made("list", "--kind", "evaluation")] == [clone["id"], run["id"]]
     assert made("list", "--pool", "nowhere") == []
+
+
+def test_show_gives_what_a_serving_job_reports_as_plain_text(made):
+    at, run = "2026-11-10T10:00:00Z", made("submit", *WAITS, "--", "true")
+    run["helpers"] = [{"name": "Router\x1b[2J", "at": at, "status": {"Picked": 0, "Last": None}}]
+    attempt = {"number": 1, "started_at": at, "ended_at": None, "step": None, "reason": ""}
+
+    def shown(*depths):
+        nodes = [{"host": "box", "queue_depth": depth, "queue_depth_at": at} for depth in depths]
+        run["attempts"] = [attempt | {"outcome": None, "nodes": nodes}]
+        return " ".join(views.run_details(run, "").split())
+
+    assert "Queue depth 1,200" in shown(1000, 200)
+    assert "Queue depth stale" in shown(1000, None)
+    assert re.search(r"Router\\x1b\[2J, as of .*: Picked 0 Last -", shown())
 
 
 def test_flags_reach_the_run_and_a_clone_changes_only_what_is_given(made, monkeypatch):

@@ -119,7 +119,7 @@ class Queue(APIView):
         """The waiting runs in the order that they are served, and what they wait on."""
         planner, pages = Planner(timezone.now()), Pages()
         waiting: Any = standing.waiting(planner)
-        shown = pages.paginate_queryset(waiting, request) or []
+        shown: list[standing.Waiting] = pages.paginate_queryset(waiting, request) or []
         standing.fetch_names(shown)
         found = pages.get_paginated_response(shown).data | {
             "load": planner.load,

@@ -171,7 +171,7 @@ def _about_off_peak() -> str:
     if peak.starts == peak.ends:
         return "No hours are set as peak, so it need not wait."
     hours = f"{peak.ends:%H:%M} to {peak.starts:%H:%M}, {peak.zone.key} time"
-    return f"It starts from {hours}, which leaves GPUs free at the peak. Prices are the same then."
+    return f"It starts from {hours}, leaving GPUs free at the peak. AWS has no off-peak tariff."
 
 
 def _in_use(field: forms.BoundField) -> bool:

@@ -74,8 +74,8 @@ def preview(request: Request) -> HttpResponse:
         for name, errors in form.errors.items()
     ]
     context = {"preview": found, "problems": problems, "needs_team": "team" not in typed}
-    context["plan"] = found and plans.shown(found.plan)
-    return render(request, "runs/preview.html", context)
+    plan = plans.shown(found.plan) if found else None
+    return render(request, "runs/preview.html", context | {"plan": plan})
 
 
 def _if_accepted(form: RunForm, service: Callable[[], Outcome]) -> Outcome | None:
