@@ -17,7 +17,7 @@ from fleet import admission
 from fleet.admission import Ask, RequestKind, Share, Verdict
 from fleet.launching.preview import Preview
 from training import costs, lifecycle
-from training.models import Attempt, Run, RunState
+from training.models import Attempt, Outcome, Run, RunState
 from training.scheduling.choosing import Seat
 
 # Until the meter has caught up, the ledger still shows an ended run on its hosts.
@@ -60,11 +60,22 @@ def admit(run: Run, price: Price) -> bool:
 
     A run is admitted once, so an interruption never leaves it without machines.
     """
-    run.hourly_micros, run.host_shares = price.hourly_micros, list(price.hosts)
-    if not run.is_admitted:
+    if not run.is_admitted or _outgrows_its_admission(run, price):
         _heed(run, admission.gate().admit(_ask(run, price), was_held=bool(run.held_since)))
+    else:
+        withdraw(run)
+    if not (run.is_admitted and run.held_since):  # or else it stays admitted for its old place
+        run.hourly_micros, run.host_shares = price.hourly_micros, list(price.hosts)
     run.save(update_fields=["hourly_micros", "host_shares", "admitted_at", "held_since", "stop"])
-    return run.is_admitted and not run.ended
+    return not run.held_since and not run.ended
+
+
+def _outgrows_its_admission(run: Run, price: Price) -> bool:
+    """It was let onto hosts that are paid for anyway, has made way there, and would now launch."""
+    if price.hosts or not run.host_shares:
+        return False
+    last = run.attempts.last()
+    return bool(last and last.outcome == Outcome.DISPLACED)
 
 
 def allows(run: Run, price: Price) -> bool:
@@ -100,7 +111,7 @@ def _heed(run: Run, verdict: Verdict) -> None:
             now + timedelta(seconds=admission.ASK_AGAIN_S),
         )
         run.save(update_fields=["due_at"])
-        lifecycle.move(run, RunState.QUEUED, verdict.message)
+        lifecycle.move(run, RunState.QUEUED if run.is_fresh else run.state, verdict.message)
     elif verdict.declined:
         run.held_since, run.stop = None, Run.Stop.CANCELLED
         lifecycle.end(run, RunState.CANCELLED, f"It was held by its budget. {verdict.message}")
@@ -111,7 +122,7 @@ def _heed(run: Run, verdict: Verdict) -> None:
 
 
 def withdraw(run: Run) -> None:
-    """For a run that is cancelled. The caller holds its lock."""
+    """For a run that no longer asks. The caller holds its lock."""
     if run.held_since:
         admission.gate().withdraw(RequestKind.RUN, run.pk)
         run.held_since = None

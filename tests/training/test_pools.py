@@ -63,6 +63,12 @@ def decisions(pool):
     return [decision.action for decision in pool.decisions.order_by("pk")]
 
 
+def skip(runs, minutes):
+    """As if the server had been up throughout."""
+    runs.world.wait(minutes=minutes)
+    Heartbeat.objects.update(at=timezone.now(), resumed_at=timezone.now() - timedelta(hours=1))
+
+
 def enforce(runs, amount):
     budget = {"name": "All", "amount": amount, "emails": ["f@example.com"], "enforce": True}
     return runs.world.post("budgets", **budget)
@@ -192,11 +198,47 @@ def test_a_machine_that_stays_silent_is_replaced(pools, runs):
     pools.work(20)
     [silent] = pools.runners
     silent.online = False
-    runs.work(630, step=30)
+    skip(runs, minutes=11)
+    runs.work(10, step=10)
 
     assert pool.decisions.get(action="terminate").text.endswith("Its agent has gone silent.")
     assert len(pools.alive) == 1
     assert silent.name not in pools.alive
+
+
+def test_a_machine_that_gives_no_utilization_does_not_pin_its_pool_for_ever(pools, runs):
+    pool = pools.make(fixed_size=2, min_size=0)
+    pools.work(20)
+    pools.runners[0].utilization = [None]
+    pools.work()
+    pools.change(pool, fixed_size=None)
+    pools.work()
+    assert len(pools.alive) == 2
+
+    skip(runs, minutes=16)
+    pools.work(20)
+
+    assert pools.alive == []
+
+
+def test_machines_that_die_before_they_are_ready_are_not_launched_without_end(pools, runs, cloud):
+    pool = pools.make(fixed_size=1)
+    for _ in range(5):
+        runs.work(10, step=10)
+        for provider_id in cloud.alive():
+            cloud.terminate_instances("us-east-1", [provider_id])
+        runs.world.sync()
+
+    pool.refresh_from_db()
+    assert (len(cloud.instances), "3 machines in a row" in pool.obstacle) == (3, True)
+
+
+def test_an_on_demand_pool_does_not_grow_for_a_run_that_asked_for_spot(pools, runs):
+    pools.make(min_size=0)
+    run = runs.submit(market="spot")
+    runs.work(10, step=10)
+
+    assert list(Launch.objects.values_list("run", "market")) == [(run.label, "spot")]
 
 
 def test_it_launches_what_its_budget_has_room_for_and_the_rest_once_finance_approves(pools, runs):
@@ -346,9 +388,7 @@ def test_it_stops_paying_for_machines_that_never_get_ready_until_it_is_saved(poo
     pool = pools.make(fixed_size=3)
     runs.work(20)
     runs.boot(cloud.alive()[0], gpus=0)  # it has an agent, but no driver
-    runs.world.wait(minutes=31)
-    runs.world.meter()
-    Heartbeat.objects.update(resumed_at=timezone.now() - timedelta(hours=1))
+    skip(runs, minutes=31)
     runs.work(40)
     pool.refresh_from_db()
     assert (cloud.alive(), "3 machines in a row" in pool.obstacle) == ([], True)

@@ -79,6 +79,25 @@ def test_nobody_is_preempted_for_a_run_that_its_budget_holds(runs):
     assert box.job.want == "run"
 
 
+def test_a_preempted_run_launches_only_what_its_budget_allows_and_can_still_go_back(runs, cloud):
+    box = runs.host()
+    runs.world.post("budgets", name="All", amount="1", emails=["f@example.com"], enforce=True)
+    low = runs.start(priority="low", max_hours=10)
+    runs.start(priority="high")
+    box.job.exit("stopped")
+    runs.work(40)
+    assert (runs.state(low), cloud.instances) == ("preempted", {})
+    assert runs.get(low)["reason"].startswith("It is held.")
+
+    box.job.exit()
+    runs.work(40)
+
+    assert (runs.state(low), runs.world.get("holds/")["results"][0]["status"]) == (
+        "running",
+        "withdrawn",
+    )
+
+
 def test_a_large_run_keeps_gpus_from_long_small_runs_even_while_they_still_read_busy(runs):
     box = runs.host(gpus=2)
     runs.start(max_hours=2, market="existing")

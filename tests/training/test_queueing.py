@@ -218,3 +218,28 @@ def test_an_endless_stream_of_small_runs_does_not_starve_a_large_one(quotas):
         cluster.step()
 
     assert cluster.starts[799] <= NOW + (8 + 5) * HOUR
+
+
+def test_a_run_on_machines_of_its_own_is_not_preempted_to_free_the_quota():
+    own = replace(host(1, at_work(1, 1, "low")), launched_by="run 1")
+
+    [decision] = serve([own, host(2, free=1)], wants(9, 1, "high"), quotas={1: 1})
+
+    assert (victims(decision), decision.over_quota) == ([], True)
+
+
+def test_a_run_larger_than_a_lowered_quota_or_a_spare_replica_holds_nobody_up():
+    entries = [wants(2, 8), wants(3, 4, standby=True), wants(4, 2)]
+
+    decisions = serve([host(1, at_work(1, 1), free=3)], *entries, quotas={1: 4})
+
+    assert started(decisions) == [False, False, True]
+    assert decisions[0].why_not == "It needs 8 GPUs, and its team's quota is 4."
+
+
+def test_only_as_many_runs_ask_a_pool_to_grow_as_their_quota_will_let_start():
+    entries = [Entry(n, Need(f"run {n}", 1, planned_pool_id=7)) for n in range(4)]
+
+    decisions = serve([], *entries, quotas={1: 2})
+
+    assert [decision.lacks_room for decision in decisions] == [True, True, False, False]

@@ -110,6 +110,9 @@ class Pool(models.Model):
     draining = models.JSONField(
         default=list, editable=False, help_text="The ids of instances that take no new work."
     )
+    unread_since = models.JSONField(
+        default=dict, editable=False, help_text="By instance id, for those that give no reading."
+    )
     held_since = models.DateTimeField(
         null=True, editable=False, help_text="Set while a budget holds its growth back."
     )

@@ -13,7 +13,7 @@ from core.models import Organisation, Team
 from fleet.models import Gpu, GpuState
 from fleet.models.gpus import WORKING_STATES
 from training.models import AllocationPolicy, Priority, Run, RunKind, RunMarket
-from training.planning import memory, rules
+from training.planning import memory, off_peak, rules
 from training.planning.off_peak import Peak
 from training.planning.offers import Stock, Stocktake
 from training.planning.rules import Plan, Request, Spot
@@ -127,11 +127,21 @@ class Planner:
             off_peak=run.off_peak,
             settled=_settled_market(run),
         )
-        offers = [stock.offer for stock in self.stock.of_pools if _suits(stock, run)]
+        stocks = [stock for stock in self.stock.of_pools if _suits(stock, run)]
+        if self._launches_only_spot(run):
+            stocks = [stock for stock in stocks if stock.pool.is_spot or not stock.pool.is_cloud]
+        offers = [stock.offer for stock in stocks]
         plan = rules.plan(self.policy, request, offers)
         run.plan = _storable(asdict(plan)) | {"memory_binds": binding, "memory_note": needed.note}
         if run.market_by_policy:
             run.market = RunMarket.SPOT if plan.use_spot else RunMarket.ON_DEMAND
+
+    def _launches_only_spot(self, run: Run) -> bool:
+        """It asked for spot, or for off-peak, so no on-demand pool may grow for it."""
+        patient = run.off_peak and run.priority != Priority.CRITICAL
+        asked = patient if run.market_by_policy else run.market == RunMarket.SPOT
+        falls_back = run.on_demand_fallback or off_peak.is_due(run.start_by, self.now)
+        return asked and not falls_back and not run.pool_id and self.policy.spot_enabled
 
     def stock_for(self, run: Run) -> Stock | None:
         """Of the cloud pool in its plan."""

@@ -12,6 +12,7 @@ from fleet.admission import Ask, RequestKind, Room
 from fleet.launching import budgeting, requests, sweep
 from fleet.launching.preview import Preview
 from fleet.models import Launch, LaunchAttempt
+from fleet.models.instances import GONE_STATES
 from training.models import Pool
 from training.pools import members
 from training.scheduling import supply
@@ -70,8 +71,9 @@ def _duds(pool: Pool) -> str:
     made = members.ever_had(pool).filter(
         attempt__outcome=LaunchAttempt.Outcome.LAUNCHED, attempt__created_at__gte=pool.changed_at
     )
-    gave_up = Q(actions__reason__in=[members.NEVER_READY, sweep.NEVER_REPORTED])
-    duds = made.filter(gave_up).distinct()
+    reasons = [members.NEVER_READY, members.UNREADABLE, sweep.NEVER_REPORTED]
+    unexplained = Q(actions=None, interruptions=None, hosts__runner=None, state__in=GONE_STATES)
+    duds = made.filter(Q(actions__reason__in=reasons) | unexplained).distinct()
     equipped = Q(gpu_count=0) | Q(hosts__gpus__isnull=False)
     good = made.filter(equipped, hosts__runner__isnull=False).exclude(pk__in=duds.values("pk"))
     if newest_good := good.order_by("pk").last():
@@ -79,7 +81,7 @@ def _duds(pool: Pool) -> str:
     if (count := duds.count()) < DUDS_IN_A_ROW:
         return ""
     return (
-        f"It has stopped launching, because {count} machines in a row never became ready. Check "
+        f"It has stopped launching, because {count} machines in a row were of no use. Check "
         "that the image has NVIDIA's driver and can reach this server, then save the pool."
     )
 

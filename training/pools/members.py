@@ -8,6 +8,7 @@ from statistics import fmean
 from django.db.models import Q, QuerySet
 
 from core import heartbeats
+from core.periods import from_seconds
 from fleet.models import Gpu, Host, HostStatus, Instance, InstanceState, Interruption, Launch
 from fleet.models.instances import GONE_STATES
 from training.models import Job, Pool, Priority, Run, RunKind
@@ -17,9 +18,12 @@ from training.pools.roster import Member
 from training.scheduling.supply import LEFT_FOR_AWS
 
 SILENT_FOR = timedelta(minutes=10)
+# It would keep its pool from ever shrinking.
+_UNREAD_FOR = timedelta(minutes=15)
 _READY_WITHIN = timedelta(minutes=30)
 DEPTH_LASTS = timedelta(seconds=60)
 NEVER_READY = "Its agent does not ask for jobs, or does not see all its GPUs."
+UNREADABLE = "Its utilization cannot be read, or is not believed."
 
 
 def launches(pool: Pool) -> QuerySet[Launch]:
@@ -150,8 +154,11 @@ class _Survey:
 
     def _why_silent(self, machine: Instance, host: Host | None) -> str:
         if host and self._is_ready(machine, host):
-            silent = min(self._up_for, self.now - host.runner.heard_at) > SILENT_FOR
-            return "Its agent has gone silent." if silent else ""
+            if min(self._up_for, self.now - host.runner.heard_at) > SILENT_FOR:
+                return "Its agent has gone silent."
+            since = self.pool.unread_since.get(str(machine.pk))
+            unread = since and min(self._up_for, self.now - from_seconds(since)) > _UNREAD_FOR
+            return UNREADABLE if unread else ""
         late = min(self._up_for, self.now - machine.first_seen_at) > _READY_WITHIN
         return NEVER_READY if late else ""
 

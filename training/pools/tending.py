@@ -24,7 +24,7 @@ EVERY = timedelta(seconds=10)
 KEPT_FOR = timedelta(days=30)
 _SURPLUS = "The pool has more machines than its target."
 _STATE = ["target_size", "reason", "obstacle", "growing_at", "history", "draining", "due_at"]
-_STATE += ["held_since", "declined_at"]
+_STATE += ["held_since", "declined_at", "unread_since"]
 
 
 def tend_due() -> None:
@@ -74,6 +74,7 @@ class _Look:
         shown = (pool.target_size, pool.reason, pool.obstacle)
         readings = members.readings(pool, self.members, self.now)
         if pool.is_cloud:
+            self._note_unread()
             self._set_target(readings)
             most = max(pool.max_size, pool.target_size)
             drawn = roster.draw_up(self.members, pool.target_size, most)
@@ -93,6 +94,11 @@ class _Look:
         pool = self.pool
         pool.decisions.create(at=self.now, action=action, target_size=pool.target_size, text=text)
         live.publish("runs")
+
+    def _note_unread(self) -> None:
+        unread = [str(m.instance_id) for m in self.members if m.ready and m.utilization is None]
+        known = self.pool.unread_since
+        self.pool.unread_since = {pk: known.get(pk, self.now.timestamp()) for pk in unread}
 
     def _set_target(self, readings: Readings) -> None:
         pool, before = self.pool, self.pool.target_size

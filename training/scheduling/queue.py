@@ -30,6 +30,7 @@ def entry_of(run: Run, planner: Planner, *, has_machines: bool = False) -> Entry
         due_by=run.start_by if fresh and off_peak.is_due(run.start_by, now) else None,
         postponed_until=_postponed_until(run, planner) if fresh and not has_machines else None,
         has_machines=has_machines,
+        standby=run.is_replica,
     )
 
 

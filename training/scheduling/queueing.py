@@ -5,7 +5,7 @@ if they will be gone by then, or can be preempted. That is EASY backfilling, goi
 """
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
@@ -29,6 +29,8 @@ class Entry:
     """When off-peak hours begin, in the organisation's time zone."""
     has_machines: bool = False
     """Its own, if only on their way. They count towards its team's quota already."""
+    standby: bool = False
+    """A spare replica, which may wait for good, and so must hold nobody up."""
 
     @property
     def postponed(self) -> bool:
@@ -71,24 +73,29 @@ class Board:
     def __init__(
         self,
         machines: Sequence[Machine],
-        holders: Iterable[Holder],
+        holders: Collection[Holder],
         now: datetime,
         quotas: Mapping[int, int] | None = None,
         used: Mapping[int, int] | None = None,
     ) -> None:
         """`quotas` and `used` are GPUs by team."""
-        self.machines, self._holders, self._now = machines, list(holders), now
+        self.machines, self._now = machines, now
         self._quotas, self._used = quotas or {}, dict(used or {})
         self._kept: dict[int, tuple[str, datetime]] = {}
         self._awaited: list[Machine] = []
         self._queueing_for_quota: set[int] = set()
         self._spoken_for: set[int] = set()
+        # Stopping any other frees nothing: it keeps its machines, and its part of the quota.
+        owners = {machine.launched_by for machine in machines}
+        self._on_shared_hosts = [h for h in holders if h.gpus and h.label not in owners]
 
     def decide(self, entry: Entry) -> Decision:
         """Changes nothing. Ask in the queue's order, and `apply` what is acted on."""
         if opens := entry.postponed_until:
             return Decision(why_not=f"It waits for off-peak hours, from {opens:%H:%M %Z}.")
         excess = self._excess(entry)
+        if excess is not None and entry.gpus > (quota := self._quotas[entry.need.team_id]):
+            return Decision(why_not=f"It needs {entry.gpus} GPUs, and its team's quota is {quota}.")
         if excess is not None and entry.need.team_id in self._queueing_for_quota:
             return Decision(why_not="A run ahead of it waits for its team's GPU quota.")
         choice = choosing.choose(entry.need, self.machines, self._takeable(entry, choosing.is_free))
@@ -98,9 +105,10 @@ class Board:
         if entry.gpus and not entry.has_machines and (made := self._make_room(entry, excess or 0)):
             return made
         if over:
-            return Decision(why_not=self._why_over_quota(entry), over_quota=True)
+            return Decision(why_not=self._why_over_quota(entry), over_quota=not entry.standby)
         waiting = Decision(why_not=choice.why_not, lacks_room=choice.may_launch)
-        return self._reserve(entry, waiting) if entry.gpus and not entry.has_machines else waiting
+        reserves = entry.gpus and not entry.has_machines and not entry.standby
+        return self._reserve(entry, waiting) if reserves else waiting
 
     def apply(self, entry: Entry, decision: Decision) -> None:
         if decision.seats:
@@ -115,7 +123,9 @@ class Board:
                 self._awaited.append(seat.machine)
         for victim in decision.victims:
             self._spoken_for.add(victim.run_id)
-        if decision.seats or decision.kept:
+        # Or its pool would grow for more runs than the quota will let start.
+        in_a_queue = decision.lacks_room and entry.need.planned_pool_id and not entry.standby
+        if decision.seats or decision.kept or in_a_queue:
             self.count_towards_quota(entry)
         if decision.over_quota:
             self._queueing_for_quota.add(entry.need.team_id)
@@ -188,7 +198,7 @@ class Board:
 
     def _preemptible(self, entry: Entry) -> list[Holder]:
         """The lowest priority first, then whichever has the least unsaved work."""
-        found = [h for h in self._holders if may_preempt(entry.priority, h.priority) and h.gpus]
+        found = [h for h in self._on_shared_hosts if may_preempt(entry.priority, h.priority)]
         found = [holder for holder in found if not self._is_going(holder)]
         return sorted(found, key=lambda h: (_RANKS[h.priority], h.saved_at, h.run_id), reverse=True)
 
@@ -197,7 +207,7 @@ class Board:
         seats, victims = self._fewest_of(entry, candidates)
         if not seats:
             return None
-        own = [h for h in self._holders if h.team_id == entry.need.team_id]
+        own = [h for h in self._on_shared_hosts if h.team_id == entry.need.team_id]
         excess -= sum(h.gpus for h in own if self._is_going(h) or h in victims)
         extra = [h for h in candidates if h.team_id == entry.need.team_id and h not in victims]
         if sum(holder.gpus for holder in extra) < excess:
@@ -222,7 +232,7 @@ class Board:
         def gone_by(holder: Holder) -> datetime:
             return self._now if may_preempt(entry.priority, holder.priority) else holder.ends_by
 
-        seats, awaited = self._fewest_of(entry, sorted(self._holders, key=gone_by))
+        seats, awaited = self._fewest_of(entry, sorted(self._on_shared_hosts, key=gone_by))
         if not seats:
             return waiting
         until = max([self._now, *map(gone_by, awaited)])
