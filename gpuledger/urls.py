@@ -6,6 +6,7 @@ from django.urls import include, path
 from core.pages import auth
 from fleet.api import agents
 from gpuledger import overview
+from gpuledger.metrics.view import metrics
 
 admin.site.unregister(Group)  # roles stand in for Django's groups
 
@@ -16,6 +17,7 @@ urlpatterns = [
     path("", include("billing.pages.urls")),
     path("", include("training.pages.urls")),
     path("api/v1/", include("gpuledger.api_urls")),
+    path("metrics", metrics, name="metrics"),
     path("agent/gpuledger-agent.pyz", agents.AgentFile.as_view(), name="agent_file"),
     path("agent/install.sh", agents.InstallScript.as_view(), name="agent_install"),
     path("admin/login/", auth.admin_login, name="admin_login"),
