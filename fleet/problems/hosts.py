@@ -29,16 +29,18 @@ def unwatched_machines() -> Iterator[Item]:
             detail,
             notify_after=AT_ONCE,
         )
+    # An on-prem host's GPUs are counted through NVML, so there a count of none proves nothing.
+    needs_nvml = Q(instance__gpu_count__gt=0) | Q(instance__market=Market.ON_PREM)
     odd = (
         Q(fresh_until__lte=now)
         | Q(drained_at__isnull=False)
-        | Q(latest__problem__has_key="code")
+        | (needs_nvml & Q(latest__problem__has_key="code"))
         | Q(latest__spot_watcher__healthy=False, instance__market=Market.SPOT)
     )
     hosts = Host.objects.filter(
         odd, status=HostStatus.ATTACHED, instance__state=InstanceState.RUNNING
     )
-    for host in hosts.select_related("instance__cost"):
+    for host in hosts.annotate(needs_nvml=needs_nvml).select_related("instance__cost"):
         assert host.instance
         if host.drained_at:
             detail = host.drain_reason or "It takes no new work, and its cost goes on."
@@ -46,7 +48,7 @@ def unwatched_machines() -> Iterator[Item]:
         elif not host.reporting:
             detail = "Its cost goes on, and counts as unmeasured."
             yield about(host.instance, "silent", f"{host} has stopped reporting", detail)
-        elif problem := host.latest["problem"]:
+        elif host.needs_nvml and (problem := host.latest["problem"]):
             yield about(host.instance, "nvml", f"{host} cannot read its GPUs", problem["message"])
         else:
             detail = (
