@@ -15,7 +15,8 @@ class Series:
     y: Sequence[float | None]
     """None is a gap."""
     style: str = "line"
-    """`line`, `area`, `dashed`, `steps`, `bar`, or `band`, which fills from `low` up to `y`."""
+    """`line`, `area`, `dashed`, `steps`, `dashed-steps`, `bar`, `band`, which fills from `low` up
+    to `y`, or `rises` or `falls`, which are lone arrowheads."""
     colour: str = ""
     """The name of a CSS colour variable. By default, the next of the palette."""
     links: Sequence[str] = ()
@@ -40,6 +41,8 @@ class Chart:
     from_zero: bool = True
     marks: Sequence[int] = ()
     """Where on x something went wrong."""
+    counts: bool = False
+    """Its y is in whole numbers, from zero."""
 
     @property
     def is_empty(self) -> bool:

@@ -59,6 +59,12 @@ class LaunchSerializer(Serializer):
     team = optional_team()
     instance_types, zones = _words(allow_empty=False), _words(required=False)
     instances = serializers.SerializerMethodField()
+    pool = serializers.IntegerField(
+        source="for_pool",
+        read_only=True,
+        allow_null=True,
+        help_text="The id of the pool it is for.",
+    )
     cost_to_date = Money(read_only=True, allow_null=True)
     attempts = LaunchAttemptSerializer(
         source="latest_attempts", many=True, read_only=True, help_text="The last 200."
@@ -68,7 +74,7 @@ class LaunchSerializer(Serializer):
         model = Launch
         fields = ["id", *Launch.ASKED_FIELDS, "region", "requested_by", "requested_at", "state"]
         fields += ["cause", "message", "finished_at", "instances", "cost_to_date", "attempts"]
-        fields += ["ends_at"]
+        fields += ["ends_at", "pool"]
         validators: list[Any] = []  # a repeated request id is an answer, not an error
 
     def get_instances(self, launch: Launch) -> list[int]:

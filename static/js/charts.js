@@ -39,7 +39,9 @@
     };
     if (series.style === "bar") return { ...shared, type: "bar", width: 0.75 * 864e5, marker: { color: stroke, pattern: hatching(series, colour("surface")) } };
     if (series.style === "band") return band(shared, series, stroke);
-    const line = { color: stroke, width: 1.6, shape: series.style === "steps" ? "hv" : "linear", dash: series.style === "dashed" ? "dot" : "solid" };
+    const symbol = { rises: "triangle-up", falls: "triangle-down" }[series.style];
+    if (symbol) return { ...shared, type: "scatter", mode: "markers", cliponaxis: false, marker: { symbol, color: stroke, size: 9 } };
+    const line = { color: stroke, width: 1.6, shape: series.style.endsWith("steps") ? "hv" : "linear", dash: series.style.startsWith("dashed") ? "dot" : "solid" };
     const mode = series.x.length > 1 ? "lines" : "markers";
     return { ...shared, type: "scatter", mode, line, ...(series.style === "area" && area(series, stroke)) };
   }
@@ -74,6 +76,11 @@
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", itemwidth: 30 },
   });
 
+  function wholeNumbers({ series }) {
+    const most = Math.max(1, ...series.flatMap(({ y }) => y));
+    return { range: [0, most * 1.1], ...(most <= 6 && { dtick: 1 }) };
+  }
+
   function layout(chart) {
     const levels = Object.entries(chart.levels);
     const steps = chart.series[0].style === "steps";
@@ -100,6 +107,7 @@
         ticklabelstandoff: 6,
         [dollars ? "tickprefix" : "ticksuffix"]: chart.unit,
         ...(chart.y_max && { range: [0, chart.y_max * 1.03] }),
+        ...(chart.counts && wholeNumbers(chart)),
       },
       shapes: [
         ...levels.map(([, y]) => rule("faint", { xref: "paper", x0: 0, x1: 1, y0: y, y1: y })),

@@ -1,0 +1,89 @@
+"""The forms that make and change a pool."""
+
+from functools import cached_property
+from typing import Any
+
+from django import forms
+from django.db.models import Q, QuerySet
+
+from core.models.fields import ManyRowsInput
+from core.pages.base import Form
+from fleet.models import Host, LaunchProfile
+from training.models import AllocationPolicy, Pool
+from training.pages import pool_prices, pool_standing
+from training.pools import editing
+
+_SIZES = ("min_size", "max_size")
+_TUCKED_AWAY = tuple(name for name in Pool.SCALING_FIELDS if name not in _SIZES)
+_PRICED_BY = {"profile", "instance_types", "market", *_SIZES, "fixed_size"}
+
+
+def hosts_on_offer(pool: Pool) -> QuerySet[Host]:
+    """Its own, and those that no other pool has."""
+    free = editing.eligible_hosts().filter(pools=None).values("pk")
+    return Host.objects.filter(Q(pk__in=free) | Q(pk__in=pool.hosts.all() if pool.pk else []))
+
+
+class HostPoolForm(Form, forms.ModelForm[Pool]):
+    class Meta:
+        model = Pool
+        fields = ("name", "hosts")
+        field_classes = {"hosts": ManyRowsInput}
+        help_texts = {"hosts": "A host can be in one pool. It takes runs if its agent allows them."}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        hosts: Any = self.fields["hosts"]
+        hosts.queryset = hosts_on_offer(self.instance).select_related("instance")
+        hosts.label_from_instance = _describe
+
+
+def _describe(host: Host) -> str:
+    machine = host.instance
+    if not machine or not machine.gpu_count:
+        return host.name
+    return f"{host} · {machine.gpu_count.normalize():f} × {machine.gpu_model or 'GPU'}"
+
+
+class CloudPoolForm(Form, forms.ModelForm[Pool]):
+    template_name = "pools/fields.html"
+
+    class Meta:
+        model = Pool
+        fields = ("name", *Pool.CLOUD_FIELDS, *Pool.SCALING_FIELDS)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        profile: Any = self.fields["profile"]
+        profile.queryset = LaunchProfile.objects.select_related("account")
+        profile.label_from_instance = lambda row: f"{row} ({row.account}, {row.region})"
+        for name in ("profile", "instance_types"):
+            self.fields[name].required = True
+        self.fields["name"].required = not self.only_prices
+        for name in _TUCKED_AWAY:
+            field = self.fields[name]
+            if field.initial is not None:
+                field.help_text = f"{field.help_text} Default: {field.initial}.".strip()
+
+    @property
+    def only_prices(self) -> bool:
+        """It was sent to see the cost, not to be saved."""
+        return "estimate" in self.data
+
+    @property
+    def show_scaling(self) -> bool:
+        tucked = [self[name] for name in _TUCKED_AWAY]
+        return any(f.errors or f.field.has_changed(f.field.initial, f.value()) for f in tucked)
+
+    @cached_property
+    def estimate(self) -> pool_prices.Estimate | None:
+        """None until enough has been filled in."""
+        pool = self.instance
+        if _PRICED_BY & set(self.errors) or not pool.profile or not pool.instance_types:
+            return None
+        return pool_prices.estimate(pool)
+
+    @property
+    def warnings(self) -> list[str]:
+        of_launch = self.estimate.of_one.warnings if self.estimate and self.estimate.of_one else []
+        return [*pool_standing.warnings(self.instance, AllocationPolicy.get()), *of_launch]
