@@ -70,7 +70,7 @@ def _outcome(
     def on_hosts(outlook: str) -> Preview:
         seats = decision.seats or decision.kept or choosing.once_free(entry.need, board.machines)
         first = seats[0].machine if seats else None
-        pool = Pool.objects.get(pk=first.pool_id) if first and first.pool_launched else None
+        pool = Pool.objects.get(pk=first.pool_id or 0) if first and first.pool_launched else None
         warnings = _warnings(run, pool.profile if pool else None)
         return Preview(
             outlook, None, [*warnings], budgeting.price_of_seats(seats) if seats else None

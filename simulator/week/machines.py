@@ -88,7 +88,8 @@ class Machines:
         return next(machine for machine in self._world.machines() if machine.id == machine_id)
 
     def _at(self, second: int, event: Callable[[str, int], None], machine_id: str) -> None:
-        heapq.heappush(self._coming, (second, next(self._order), partial(event, machine_id)))
+        act: Callable[[int], None] = partial(event, machine_id)
+        heapq.heappush(self._coming, (second, next(self._order), act))
 
     def _after(self, now: int, mean_s: float) -> int:
         return now + 2 * READY_AFTER_S + round(self._rng.expovariate(self._harshness / mean_s))

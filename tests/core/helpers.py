@@ -28,6 +28,8 @@ VALID = {
         "instance_types": ["g5.xlarge"],
     },
     "opening-balances": {"month": "2026-10", "amount": "5"},
+    "pools": {"name": "Lab", "kind": "hosts"},
+    "quotas": {"team": "Research 1", "gpus": 8},
     "rates": {"instance_type": "g5.xlarge", "hourly_rate": "1"},
     "runs": {"name": "New", "team": "Research 1", "command": "python train.py", "gpus": 1},
     "teams": {"name": "Speech"},

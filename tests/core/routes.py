@@ -30,7 +30,7 @@ from fleet.models import (
     LaunchProfile,
     RemoteCommand,
 )
-from training.models import Run
+from training.models import Pool, Quota, Run
 
 # What `pk` means on a page. The API and the admin site say so themselves.
 _PAGES_ABOUT = {
@@ -54,6 +54,8 @@ _PAGES_ABOUT = {
     LaunchProfile: "edit_launch_profile delete_launch_profile",
     Mail: "view_mail retry_mail",
     OpeningBalance: "edit_balance delete_balance",
+    Pool: "pool edit_pool delete_pool pool_kubernetes",
+    Quota: "edit_quota delete_quota",
     RemoteCommand: "command",
     Run: "run run_log cancel_run clone_run continue_run",
     Team: "edit_team delete_team",
@@ -74,7 +76,7 @@ class Route:
 
     @property
     def is_page(self):
-        return ":" not in self.name and not hasattr(self.view, "cls")
+        return ":" not in self.name and self.name != "metrics" and not hasattr(self.view, "cls")
 
     @property
     def model(self):

@@ -93,6 +93,14 @@ TABLE = [
     (FINANCE, FINANCE, "api:bill-exports-list api:bill-exports-detail api:bill-exports-check"),
     (FINANCE, ADMIN, "api:reconciliations-list api:reconciliations-detail"),
     (FINANCE, ADMIN, "api:reconciliations-machines"),
+    (USERS, USERS, "pools pool pool_kubernetes queue allocation_plan scheduling"),
+    (USERS, USERS, "api:allocation-plans"),
+    ({"API token"}, ANYONE, "metrics"),  # it takes no write, and says so to anyone
+    (ADMIN, ADMIN, "new_pool new_host_pool edit_pool delete_pool"),
+    (ADMIN, ADMIN, "edit_policy new_quota edit_quota delete_quota"),
+    (USERS, ADMIN, "api:pools-list api:pools-detail api:pool-presets api:pools-kubernetes"),
+    (USERS, ADMIN, "api:pools-decisions api:pools-samples"),
+    (USERS, ADMIN, "api:allocation-policy api:quotas-list api:quotas-detail api:queue"),
 ]
 RULES = {name: (read, write) for read, write, names in TABLE for name in names.split()}
 
@@ -146,7 +154,8 @@ def test_an_api_token_reaches_what_its_role_may_and_no_page(sample, user_with, r
     token = people.create_api_token(ApiToken(user=user_with(role), name="test"), actor=None)
 
     def may(route, allowed):
-        return (role if route.name.startswith("api:") else "nobody") in allowed
+        who = role if route.name.startswith("api:") else "nobody"
+        return bool({who, "API token"} & allowed)
 
     # If no page takes an admin's token, none takes a lesser one.
     assert walk(bearer(token), may, only="" if role == "admin" else "api:") == []

@@ -43,7 +43,7 @@ from tests.core.helpers import (
     undone,
 )
 from tests.support.sample_data import RUN_SECRET, WEBHOOK_URL
-from training.models import Attempt, CodeUpload, Run
+from training.models import AllocationPolicy, Attempt, CodeUpload, Pool, Quota, Run
 
 OURS = [
     model
@@ -62,6 +62,8 @@ NEW = {
     Invitation: {"email": "grace@example.com"},
     LaunchProfile: {"name": "Default", "region": "us-east-1"},
     OpeningBalance: {"month": "2026-10-01", "amount": "7"},
+    Pool: {"name": "Lab", "kind": "hosts"},
+    Quota: {"gpus": "8"},
     Rate: {"instance_type": "g5.xlarge", "hourly_rate": "1"},
     Run: {"name": "New", "command": "python train.py"},
     Team: {"name": "Speech"},
@@ -70,6 +72,9 @@ NEW = {
     Webhook: {"name": "#gpus", "url": "http://127.0.0.1:9/hook"},
 }
 CHANGES = {
+    AllocationPolicy: {"low_score": "0.2"},
+    Pool: {"max_size": "4"},
+    Quota: {"gpus": "16"},
     BillExport: {"region": "eu-west-1"},
     IdleRule: {"name": "Renamed"},
     Budget: {"amount": "200"},
@@ -96,6 +101,8 @@ def first(model):
 def filled_in(model):
     if model in (Run, BillAssignment):
         return NEW[model] | {"team": first(Team).pk}
+    if model is Quota:
+        return NEW[model] | {"team": Team.objects.get_or_create(name="Unlimited")[0].pk}
     of_account = model in (BillExport, Discount, LaunchProfile)
     return NEW[model] | ({"account": first(CloudAccount).pk} if of_account else {})
 
@@ -211,6 +218,8 @@ def test_actions_are_audited(sample, pages, api):
         ("clone", first(Run), "created"),
         ("cancel", first(Run), "cancelled"),
         ("cancel_at_once", first(Run), "cancelled"),
+        ("delete", first(Quota), "deleted"),
+        ("delete", first(Pool), "deleted"),
         ("delete", first(LaunchProfile), "deleted"),
         ("remove", first(Webhook), "deleted"),
     ]:

@@ -135,6 +135,7 @@ def _try_odd_values(api, method, url, fields):
     command = {"instance": Instance.objects.get(provider_id="i-a1").pk, "command": "ls"}
     assign = {"sources": ["opening"], "team": "Research 1", "since": "2026-11-01"}
     known = VALID | {"commands": command, "preview": VALID["launches"], "assign": assign}
+    known["allocation-plans"] = {"total_samples": 100, "priority_score": 0.5}
     valid = known.get(url.split("/")[-2], {})
 
     def ask(odd):

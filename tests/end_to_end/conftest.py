@@ -1,5 +1,6 @@
 import pytest
 
+from tests.end_to_end.example import repository, uninterrupted  # noqa: F401
 from tests.support.browser import chromium
 from tests.support.smtp import SmtpServer
 

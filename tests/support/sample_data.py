@@ -13,7 +13,7 @@ from django.utils import timezone
 
 from billing import alerts, budgets, entries, tick
 from billing.models import Budget, OpeningBalance, UsageEntry
-from core import notifications, people, teams, webhooks
+from core import audit, notifications, people, teams, webhooks
 from core.models import ApiToken, Invitation, Organisation, User, Webhook
 from core.periods import this_month
 from fleet import accounts, allocations, commands, control, events, hosts, quotes, rates
@@ -42,7 +42,8 @@ from fleet.telemetry import inbox
 from fleet.telemetry.protocol import CloudClaim, Enrollment
 from tests.support import sample_finance
 from training import jobs, runs, uploads
-from training.models import Prediction, Run
+from training.models import AllocationPolicy, Pool, Prediction, Quota, Run
+from training.pools import editing, tending
 from training.protocol import JobStatus, Poll, Stream
 from training.scheduling import scheduler
 
@@ -75,6 +76,7 @@ def build(n=1):
         _operate(n, _connect_aws(n, user), team, user)
     enrollment_token, host, credential = _enroll_hosts(n, team, user)
     _train(n, host, team, user)
+    _make_pools(n, host, team, user)
     _enter_money(n, team, user)
     sample_finance.build(n, team, user)
     tick.run()
@@ -228,6 +230,19 @@ def _train(n, host, team, user):
     jobs.answer(host, Poll(now_ms, jobs=[JobStatus(order.id, now_ms, 29500, **streams)]))
     sizes = {"params": 10**9, "gpus": 1, "capacity_gib": 79, "predicted_gib": 20}
     Prediction.objects.create(attempt=run.attempts.get(), kind="lora", gpu="H100-SXM", **sizes)
+
+
+def _make_pools(n, host, team, user):
+    """The cloud pool has decided to grow, but no machine could reach this server."""
+    AllocationPolicy.get()
+    audit.save(Quota(team=teams.team_named(f"Interns {n}"), gpus=4), actor=user)
+    profile = LaunchProfile.objects.get(name=f"Profile {n}")
+    cloud = Pool(name=f"Serving {n}", profile=profile, instance_types=["g5.xlarge"], team=team)
+    with override_settings(GPULEDGER_CLOUD=f"{__name__}.SmallCloud"):
+        editing.save(cloud, actor=user)
+    editing.save(Pool(name=f"Rack {n}", kind="hosts"), hosts=[host], actor=user)
+    with override_settings(GPULEDGER_URL="http://127.0.0.1:8000"):
+        tending.tend_due()
 
 
 def _enter_money(n, team, user):

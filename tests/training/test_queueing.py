@@ -144,7 +144,7 @@ def test_a_team_waits_at_its_quota_in_order_while_other_teams_go_on():
     decisions = serve([host(1, at_work(1, 2), free=6)], *entries, quotas={1: 4})
 
     assert started(decisions) == [False, False, True, True]
-    assert decisions[0].why_not == "It needs 4 of its team's quota of 4 GPUs, and 2 are taken."
+    assert decisions[0].why_not.endswith("quota of 4 GPUs. Runs at work or ahead of it have 2.")
     assert not any(decision.lacks_room for decision in decisions)
 
 

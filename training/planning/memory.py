@@ -11,6 +11,9 @@ from training.recommending import asking
 from training.sizing import memory
 from training.sizing.workloads import Workload
 
+# Of the size that a GPU is sold as. With ECC on, a T4 of 16,384 MiB has 15,360.
+_USABLE = 15 / 16
+
 
 @dataclass(frozen=True)
 class Needed:
@@ -46,7 +49,7 @@ def of_workload(workload: object, gpus: int, nodes: int) -> Needed:
 
 def _mib(work: Workload, gpus: int) -> int:
     # With no card in mind, the estimate leaves out what would only fill spare room.
-    return math.ceil(memory.estimate(work, gpus, capacity_gib=0).required_gib * 1024)
+    return math.ceil(memory.estimate(work, gpus, capacity_gib=0).required_gib * 1024 / _USABLE)
 
 
 def _estimated(mib: dict[int, int], what: str) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from fractions import Fraction
 from functools import cached_property
+from typing import NamedTuple
 
 from fleet import catalogue, cheapest, quotes, specs
 from fleet.cloud import LINUX, TypeSpec
@@ -57,6 +58,9 @@ class Stocktake:
         """Where the first launch profile would launch them, or else at the catalogue's prices."""
         usable = LaunchProfile.objects.filter(account__disconnected_at=None)
         profile = usable.select_related("account").first()
+        if profile:
+            firsts = [preset.instance_types[0] for preset in PRESETS.values()]
+            quotes.want(profile.account, [profile.region], firsts)
         return [
             self._offer(preset.key, preset.instance_types, profile, spot=spot)
             for preset in PRESETS.values()
@@ -111,6 +115,16 @@ def _whole(micros: Fraction | None) -> int | None:
     return None if micros is None else round(micros)
 
 
+class _Alike(NamedTuple):
+    pool_id: int
+    team_id: int | None
+    account_id: int | None
+    instance_type: str
+    gpu_name: str
+    mib: int | None
+    gpus: int
+
+
 def _of_hosts(pools: dict[int, Pool]) -> Iterator[Stock]:
     """One for each group of hosts that are alike, at the price of its dearest."""
     hosts = Host.objects.filter(
@@ -120,16 +134,21 @@ def _of_hosts(pools: dict[int, Pool]) -> Iterator[Stock]:
     gpus = Gpu.objects.filter(host__in=hosts, present=True)
     for host_id, name, mib in gpus.values_list("host", "name", "latest__memory_total_mib"):
         cards[host_id].append((name, mib))
-    alike = defaultdict(list)
+    alike: dict[_Alike, list[int | None]] = defaultdict(list)
     about = ("team", "account", "instance_type", "cost__hourly_micros")
-    for pk, pool_id, *traits, micros in hosts.values_list(
+    for pk, pool_id, team_id, account_id, instance_type, micros in hosts.values_list(
         "pk", "pools", *(f"instance__{name}" for name in about)
     ):
-        for card, count in Counter(cards[pk] or [("", None)]).items():
-            share = micros and micros * count // (len(cards[pk]) or 1)
-            alike[pool_id, *traits, *card, count if cards[pk] else 0].append(share)
-    for (pool_id, team_id, account_id, kind, name, mib, count), prices in alike.items():
-        pool, machine = pools[pool_id], f"a host with {f'{count} × {name}' if count else 'no GPU'}"
-        price = None if None in prices else max(prices)
-        offer = Offer(pool.name, pool.pk, machine, count, mib, len(prices), price)
-        yield Stock(pool, offer, [name], [kind], account_id, team_id)
+        for (name, mib), count in (Counter(cards[pk]) or {("", None): 0}).items():
+            share = micros and micros * (count or 1) // (len(cards[pk]) or 1)
+            alike[_Alike(pool_id, team_id, account_id, instance_type, name, mib, count)].append(
+                share
+            )
+    for group, prices in alike.items():
+        pool, known = pools[group.pool_id], [price for price in prices if price is not None]
+        machine = f"a host with {f'{group.gpus} × {group.gpu_name}' if group.gpus else 'no GPU'}"
+        price = max(known) if len(known) == len(prices) else None
+        offer = Offer(pool.name, pool.pk, machine, group.gpus, group.mib, len(prices), price)
+        yield Stock(
+            pool, offer, [group.gpu_name], [group.instance_type], group.account_id, group.team_id
+        )

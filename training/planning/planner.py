@@ -138,7 +138,8 @@ class Planner:
 
     def _launches_only_spot(self, run: Run) -> bool:
         """It asked for spot, or for off-peak, so no on-demand pool may grow for it."""
-        patient = run.off_peak and run.priority != Priority.CRITICAL
+        urgent = self.policy.score_of(run.priority) >= self.policy.on_demand_from_score
+        patient = run.off_peak and run.priority != Priority.CRITICAL and not urgent
         asked = patient if run.market_by_policy else run.market == RunMarket.SPOT
         falls_back = run.on_demand_fallback or off_peak.is_due(run.start_by, self.now)
         return asked and not falls_back and not run.pool_id and self.policy.spot_enabled

@@ -127,7 +127,7 @@ def _dollars(micros: int | None) -> Decimal | None:
 
 
 def _percent(share: float) -> str:
-    return f"{round(share * 100, 2):g}%"
+    return f"{round(share * 100, 4):g}%"
 
 
 def spot(policy: AllocationPolicy, request: Request) -> Spot:
@@ -139,10 +139,10 @@ def spot(policy: AllocationPolicy, request: Request) -> Spot:
         return request.settled
     if request.critical:
         return Spot(False, False, "On-demand, because it is critical.")
-    if request.off_peak:
-        return Spot(True, True, "Spot, because it waits for off-peak hours.")
     if request.score >= most_score:
         return Spot(False, False, f"On-demand, because {score} is at least {most_score:g}.")
+    if request.off_peak:
+        return Spot(True, True, "Spot, because it waits for off-peak hours.")
     if request.load > most_load:
         return Spot(False, True, f"On-demand, because {load} is above {_percent(most_load)}.")
     why = f"{score} is under {most_score:g}, and {load} is not above {_percent(most_load)}"
@@ -160,6 +160,8 @@ def fit_in(offer: Offer, request: Request) -> Fit | None:
 
 def _cheapest(request: Request, offers: Sequence[Offer]) -> tuple[Fit | None, str]:
     fits = [fit for offer in offers if (fit := fit_in(offer, request))]
+    if not offers:
+        return None, "There is no pool that it may use."
     if not fits:
         largest = max((offer.gpu_memory_mib or 0 for offer in offers), default=0)
         too_small = largest and largest < min(request.memory_mib.values())
@@ -198,7 +200,8 @@ def _batch(policy: AllocationPolicy, mode: str, samples: int | None) -> tuple[in
         return None, ""
     divisor, least, most = policy.batch_rule(mode)
     size = max(least, min(most, samples // divisor))
-    return size, f"A batch of {size}: {samples:,} samples ÷ {divisor}, within {least} to {most}."
+    work = f"{samples:,} sample{'s' * (samples != 1)}"
+    return size, f"A batch of {size}: {work} ÷ {divisor}, within {least} to {most}."
 
 
 def _hints(policy: AllocationPolicy, request: Request) -> tuple[str, str, str]:

@@ -9,6 +9,7 @@ from django.utils import timezone
 
 from core import live
 from core.wakeups import wake
+from fleet import quotes
 from fleet.launching import sweep
 from fleet.models import Instance, LaunchState
 from training.models import Pool, PoolDecision, PoolSample
@@ -86,7 +87,10 @@ class _Look:
         gone = pool.deleted_at and not (pool.is_cloud and (self.members or self.launching))
         pool.due_at = None if gone else self.now + EVERY
         pool.save(update_fields=_STATE)
-        if self._sample(readings) or shown != (pool.target_size, pool.reason, pool.obstacle):
+        sampled = self._sample(readings)
+        if sampled and pool.profile and not pool.deleted_at:  # plans go by its prices
+            quotes.want(pool.profile.account, [pool.profile.region], pool.instance_types)
+        if sampled or shown != (pool.target_size, pool.reason, pool.obstacle):
             live.publish("runs")
         return vacated
 

@@ -143,7 +143,8 @@ class Board:
 
     def _why_over_quota(self, entry: Entry) -> str:
         quota, used = self._quotas[entry.need.team_id], self._used.get(entry.need.team_id, 0)
-        return f"It needs {entry.gpus} of its team's quota of {quota} GPUs, and {used} are taken."
+        taken = f"Runs at work or ahead of it have {used}."
+        return f"It needs {entry.gpus} of its team's quota of {quota} GPUs. {taken}"
 
     def _takeable(self, entry: Entry, could: Takeable) -> Takeable:
         ends_by = self._now + entry.longest
