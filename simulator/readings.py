@@ -100,7 +100,7 @@ class SimulatedGpu:
 
 def host_sample(gpus: list[SimulatedGpu], time: float) -> tuple[float, ...]:
     """In the order of `packing.HOST_METRICS`."""
-    busy, memory = gpus[0].load(time)
+    busy, memory = gpus[0].load(time) if gpus else (0.0, 0.0)
     return round(3 + 45 * busy, 1), round(RAM_MIB_PER_GPU * len(gpus) * (0.05 + memory / 2))
 
 
