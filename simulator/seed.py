@@ -19,7 +19,7 @@ from core.periods import midnight, month_of, previous_month
 from fleet import accounts, rates
 from fleet.cloud import INSTALLATION_TAG
 from fleet.models import CloudAccount, Discount
-from simulator import bills, history, operations, waste
+from simulator import bills, history, operations, pools, waste
 from simulator.agents import Agents
 from simulator.cloud import account_id_of
 from simulator.company import HISTORY_DAYS, ORPHAN, Machine
@@ -57,8 +57,10 @@ def seed(agents: Agents, password: str) -> tuple[User, Researchers]:
     operations.share_out_gpus(agents, users[Role.ADMIN], users[Role.ML])
     history.meter_everything()
     bills.import_past()
+    pools.set_rules(users[Role.ADMIN])
     # Last, so that its short-lived states have not passed by the time that the demo opens.
     researchers = past.replay(agents, users[Role.ADMIN])
+    pools.group_shared_hosts(researchers.runners, users[Role.ADMIN])
     waste.try_an_idle_rule(users[Role.ADMIN])
     _set_budgets(began, users[Role.FINANCE])
     operations.ask_for_too_much(users[Role.FINANCE], users[Role.ML])

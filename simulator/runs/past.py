@@ -20,11 +20,12 @@ from fleet import accounts, control, quotes
 from fleet.launching import driver, requests
 from fleet.models import CloudAccount, InstanceAction, Launch, LaunchProfile, RegionSync
 from fleet.sync import regions
-from simulator import history, notices
+from simulator import history, notices, pools
 from simulator.agents import Agents
 from simulator.company import CHECKPOINTS, FOREVER, HISTORY_DAYS, RUNS, Machine
 from simulator.runs.researchers import PROFILE, Researchers
 from simulator.runs.runners import Runners
+from simulator.runs.serving import Service
 from simulator.runs.stories import STORIES, TEAMS, Story
 from simulator.world import TRANSITION_S, state_of
 from training.models import Job, Run
@@ -47,19 +48,22 @@ _SHARED_HOST = Machine(
 
 def replay(agents: Agents, admin: User, stories: Sequence[Story] = STORIES) -> Researchers:
     opening = to_seconds(timezone.now())
-    researchers = Researchers(Runners(agents), stories, opening)
+    researchers = Researchers(Runners(agents, Service(opening)), stories, opening)
     now = opening + min(story.at for story in stories) - 60
     with _clock_at(opening - HISTORY_DAYS * DAY):
         sync = _prepare(admin)
     with _clock_at(now):
         types = {name for story in stories for name in story.fields.get("instance_types", ())}
-        quotes.want(sync.account, [_REGION], types)
+        quotes.want(sync.account, [_REGION], types | {*pools.TYPES})
         quotes.fetch_wanted(account=sync.account)
     agents.world.put(replace(_SHARED_HOST, spans=((now, FOREVER),)))
     stage, played = _Stage(researchers, sync), {opening}
+    pool_needed_at = min((opening + story.at for story in stories if story.pool), default=None)
     while now < opening:
         played.add(now)
         with _clock_at(now):
+            if now == pool_needed_at:
+                pools.open_serving_pool(researchers.runners, admin)
             now = stage.play(now)
     with _clock_at(opening):
         stage.play(opening, everyone=True)

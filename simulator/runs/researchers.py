@@ -15,7 +15,7 @@ from fleet.models import LaunchProfile
 from simulator.runs.runners import Runners
 from simulator.runs.stories import TEAMS, Story
 from training import runs
-from training.models import Run, RunMarket
+from training.models import Pool, Run, RunMarket
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,9 @@ class Researchers:
         run.team = teams.team_named(team) or run.team
         run.git_url, run.git_ref = f"https://git.example.com/{team.lower()}/models.git", "main"
         run.setup = "pip install -r requirements.txt"
-        if run.market == RunMarket.EXISTING:
+        if story.pool:
+            run.pool = Pool.objects.current().get(name=story.pool)
+        elif run.market == RunMarket.EXISTING:
             run.checkpoint_place = "/mnt/shared/checkpoints"
         else:
             run.profile = LaunchProfile.objects.get(name=PROFILE)

@@ -14,6 +14,7 @@ from simulator.faults import Fault
 from simulator.readings import card_of
 from simulator.runs.attempts import Training
 from simulator.runs.scripts import SIMULATED, Script
+from simulator.runs.serving import Replica, Service
 from training import jobs
 from training.protocol import MAX_STREAM_CHARACTERS, Exit, JobStatus, Order, Poll, Spec, Stream
 
@@ -61,8 +62,8 @@ def _stream(data: bytes | bytearray, start: int) -> Stream:
 
 
 class Runners:
-    def __init__(self, agents: Agents) -> None:
-        self.agents = agents
+    def __init__(self, agents: Agents, service: Service) -> None:
+        self.agents, self.service = agents, service
         self.scripts: dict[str, Script] = {}
         """By the run's label. Any other run is a visitor's."""
         self._jobs: dict[str, dict[str, _Job]] = {}
@@ -117,12 +118,16 @@ class Runners:
         same = (
             t for t in siblings if (t.spec.run_id, t.spec.attempt) == (spec.run_id, spec.attempt)
         )
-        training = next(same, Training(script or Script(), spec, card_of(machine).memory_mib))
+        training = next(same, None) or self._begin(script or Script(), spec, machine)
         training.join(now)
         for gpu in self.agents.gpus_of(machine):
             if gpu.uuid in spec.gpu_uuids:
                 gpu.jobs.append((now, training.load))
         return _Job(order, spec, training, machine)
+
+    def _begin(self, script: Script, spec: Spec, machine: Machine) -> Training:
+        given = (script, spec, card_of(machine).memory_mib)
+        return Replica(*given, self.service) if script.serves else Training(*given)
 
     def _plan_its_fate(self, machine: Machine, script: Script, spec: Spec, now: int) -> Machine:
         """The script decides what befalls it, in place of the market's luck."""

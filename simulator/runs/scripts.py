@@ -38,6 +38,8 @@ class Script:
     out_of_memory_at: int | None = None
     mishaps: tuple[Mishap, ...] = ()
     """One for each of its first attempts."""
+    serves: bool = False
+    """It is a replica of the company's service, and does not train."""
 
     def metrics(self, seed: int, step: int, total: int) -> dict[str, float | None]:
         done = step / total

@@ -13,8 +13,10 @@ from core.periods import DAY, HOUR
 from simulator.runs.scripts import Mishap, Script
 
 MINUTE = 60
-TEAMS = {"ml": "Research", "priya": "Speech", "jonas": "Vision"}
+TEAMS = {"ml": "Research", "priya": "Speech", "jonas": "Vision", "mei": "Product"}
 """By researcher."""
+SERVING_POOL = "Chat serving"
+MOST_REPLICAS = 6
 
 _AGAIN_SOON = 20 * MINUTE
 _SHARED_HOST = {"market": "existing", "gpu_model": "A100"}
@@ -33,10 +35,27 @@ class Story:
     every: int | None = None
     cancelled_after: int | None = None
     secrets: Mapping[str, str] = field(default_factory=dict)
+    pool: str = ""
 
 
 def _spot(instance_type: str, gpus: int = 1) -> dict[str, Any]:
-    return {"gpus": gpus, "instance_types": [instance_type], "on_demand_fallback": True}
+    """Left to the policy, they would go on demand whenever the fleet is nearly full."""
+    asked = {"gpus": gpus, "instance_types": [instance_type]}
+    return asked | {"market": "spot", "on_demand_fallback": True}
+
+
+def _replica(number: int, at: int) -> Story:
+    fields = {"kind": "inference", "priority": "high", "max_hours": Decimal(7 * 24)}
+    return Story(
+        f"chat-replica-{number}",
+        "mei",
+        "inference",
+        "python serve.py --experts chat,code,maths,summary",
+        fields,
+        Script(setup_s=10, save_s=2, memory=0.8, serves=True),
+        at=at,
+        pool=SERVING_POOL,
+    )
 
 
 STORIES = [
@@ -195,4 +214,17 @@ STORIES = [
         at=-10,
         every=3 * HOUR,
     ),
+    # It waits for the evening.
+    Story(
+        "nightly-benchmarks",
+        "priya",
+        "evaluation",
+        "python evaluate.py --suite full",
+        {"kind": "evaluation", "priority": "low", "off_peak": True, "total_samples": 120_000},
+        Script(6000, 0.6, 20, 1000, setup_s=40, first_loss=0.3, last_loss=0.3),
+        at=-10,
+        every=DAY,
+    ),
+    # They serve. The later ones are spare until their pool grows.
+    *(_replica(n, -14 * MINUTE if n <= 3 else -10) for n in range(1, MOST_REPLICAS + 1)),
 ]

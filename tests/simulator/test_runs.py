@@ -1,7 +1,9 @@
 """Simulated jobs, with the product's own scheduler and meter. The demo's tests see the stories."""
 
 from dataclasses import replace
+from datetime import UTC, datetime
 from decimal import Decimal
+from zoneinfo import ZoneInfo
 
 import pytest
 from django.utils import timezone
@@ -13,15 +15,16 @@ from fleet import control
 from fleet.launching import driver
 from fleet.models import Instance, InstanceAction, Launch, RegionSync
 from fleet.sync import regions
-from simulator import history
+from simulator import history, pools
 from simulator.agents import Agents
 from simulator.cloud import SimulatedCloud
 from simulator.runs import past
 from simulator.runs.scripts import SIMULATED, Mishap, Script
-from simulator.runs.stories import Story
+from simulator.runs.stories import STORIES, Story
 from simulator.world import World
 from training import costs, logs, runs
-from training.models import Run
+from training.models import Pool, Run
+from training.pools import tending
 from training.scheduling import scheduler
 
 BRIEF = Story("brief", "priya", "training", "true", {"market": "existing"}, Script(40), at=-600)
@@ -47,6 +50,7 @@ class Demo:
             history.ingest_everything()
             self.researchers.runners.poll_all(now)
             scheduler.run_once()
+            tending.tend_due()
             for launch in Launch.objects.exclude(due_at=None):
                 driver.advance(launch.pk)
             for action in InstanceAction.objects.exclude(due_at=None):
@@ -124,3 +128,32 @@ def test_a_story_recurs_and_one_whose_owner_is_gone_holds_up_no_other(open_demo)
     User.objects.filter(username="priya").update(username="renamed")
     demo.work(100)
     assert sorted(Run.objects.values_list("owner", flat=True)) == ["jonas", "jonas", "priya"]
+
+
+def test_the_serving_pool_has_a_day_behind_it_and_grows_and_shrinks_with_demand(open_demo):
+    def serving():
+        return Run.objects.filter(state="running").count()
+
+    demo = open_demo(*[story for story in STORIES if story.pool][:4])
+    pool = Pool.objects.get()
+    assert pool.samples.count() >= 1440
+    assert {decision.action for decision in pool.decisions.all()} == {"scale_up", "scale_down"}
+    assert serving() == pool.target_size == 3
+    assert [helper["name"] for helper in Run.objects.last().helpers] == [
+        "Batch size",
+        "Expert pool",
+    ]
+
+    demo.work(240, 60, 5, 30, 5, 5, 20)
+    assert serving() == 4
+    assert pool.samples.last().queue_depth > 4
+
+    demo.work(1000, *[100] * 3, 5, 10, 10)
+    assert pool.decisions.filter(action="terminate").exists()
+    assert serving() == Pool.objects.get().target_size < 4
+    assert not Run.objects.exclude(ended_at=None).exists()
+
+
+def test_it_is_the_working_day_at_the_company_whenever_the_demo_opens():
+    for now in (datetime(2026, month, 1, h, tzinfo=UTC) for month in (1, 7) for h in range(24)):
+        assert 10 <= now.astimezone(ZoneInfo(pools.home_at(now))).hour < 17

@@ -18,6 +18,7 @@ RANGES = {name: span for name, span in fleet_charts.RANGES.items() if span >= ti
 _DEFAULT_RANGE = "6h"
 MOST_POINTS = 360
 _MINUTE_MS = 60_000
+_AIM = ("dashed-steps", "muted")
 _MARKS = {
     PoolDecision.Action.SCALE_UP: ("Scaled up", "rises", "series-1"),
     PoolDecision.Action.SCALE_DOWN: ("Scaled down", "falls", "series-2"),
@@ -46,17 +47,16 @@ def of(pool: Pool, span: timedelta, now: datetime) -> list[Chart]:
     use = [Series("Utilization", times, means("utilization"), "area")]
     depth = [Series("Queue depth", times, means("queue_depth"), "area")]
     aim = "Target" if pool.is_cloud else "Hosts"
-    size.append(Series(aim, times, targets := lasts("target_size"), "dashed-steps", "muted"))
+    size.append(Series(aim, times, targets := lasts("target_size"), *_AIM))
     size += _marks(pool, now - span, width)
-    levels = {}
     if pool.is_cloud and pool.fixed_size is None:
-        levels[f"Target {pool.target_utilization}%"] = float(pool.target_utilization)
+        use.append(Series("Target", times, [pool.target_utilization] * len(times), *_AIM))
         each = pool.target_queue_depth
         allowed = [None if machines is None else machines * each for machines in targets]
-        depth.append(Series(f"Target, at {each:,} each", times, allowed, "dashed-steps", "muted"))
+        depth.append(Series(f"Target, at {each:,} each", times, allowed, *_AIM))
     return [
         Chart("size", "Machines", "", size, x_range, counts=True),
-        Chart("utilization", "Utilization", "%", use, x_range, y_max=100, levels=levels),
+        Chart("utilization", "Utilization", "%", use, x_range, y_max=100),
         Chart("depth", "Queue depth", "", depth, x_range, counts=True),
     ]
 

@@ -63,7 +63,7 @@ class CloudPoolForm(Form, forms.ModelForm[Pool]):
         for name in _TUCKED_AWAY:
             field = self.fields[name]
             if field.initial is not None:
-                field.help_text = f"{field.help_text} Default: {field.initial}.".strip()
+                field.help_text = f"{field.help_text} Default:\u00a0{field.initial}.".strip()
 
     @property
     def only_prices(self) -> bool:
