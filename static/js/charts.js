@@ -40,7 +40,7 @@
     if (series.style === "bar") return { ...shared, type: "bar", width: 0.75 * 864e5, marker: { color: stroke, pattern: hatching(series, colour("surface")) } };
     if (series.style === "band") return band(shared, series, stroke);
     const symbol = { rises: "triangle-up", falls: "triangle-down" }[series.style];
-    if (symbol) return { ...shared, type: "scatter", mode: "markers", cliponaxis: false, marker: { symbol, color: stroke, size: 9 } };
+    if (symbol) return { ...shared, type: "scatter", mode: "markers", cliponaxis: false, marker: { symbol, color: stroke, size: series.x.length > 30 ? 6 : 9 } };
     const line = { color: stroke, width: 1.6, shape: series.style.endsWith("steps") ? "hv" : "linear", dash: series.style.startsWith("dashed") ? "dot" : "solid" };
     const mode = series.x.length > 1 ? "lines" : "markers";
     return { ...shared, type: "scatter", mode, line, ...(series.style === "area" && area(series, stroke)) };
