@@ -13,7 +13,6 @@ from training.models import Job
 from training.protocol import Exit, JobStatus, Order, Poll, Spec, Stream
 
 START_UP_S, SAVE_S, SAVES_EVERY_S = 120, 30, 900
-_DEPTH = json.dumps({"kind": "queue", "time": 0, "depth": 0}) + "\n"
 
 
 class DoubleBookedError(Exception):
@@ -145,7 +144,8 @@ class Jobs:
 def _status(attempt: Attempt, order: Order, now: int) -> JobStatus:
     status = JobStatus(order.id, started=attempt.began * 1000, port=29500)
     if not attempt.work.wish and not order.events_offset:
-        status.events = Stream(0, len(_DEPTH), _DEPTH)
+        line = json.dumps({"kind": "queue", "time": now * 1000, "depth": 0}) + "\n"
+        status.events = Stream(0, len(line), line)
     if attempt.ends <= now:
         status.exit = Exit(attempt.outcome, attempt.ends * 1000, int(attempt.outcome == "failed"))
     return status

@@ -9,6 +9,7 @@ from fleet.models import Allocation
 from simulator.cloud import SimulatedCloud
 from simulator.week import audit, demand
 from simulator.week.play import Week
+from training.models import Job
 
 
 def test_a_rush_with_mishaps_books_no_gpu_twice_and_loses_no_run_or_machine(
@@ -25,6 +26,7 @@ def test_a_rush_with_mishaps_books_no_gpu_twice_and_loses_no_run_or_machine(
 
     found = audit.figures(week.start, week.end)
     assert {"succeeded", "preempted", "displaced", "host_lost"} <= set(found.attempts)
+    assert not Job.objects.filter(attempt__run__name="serve", accepted=True, queue_depth=None)
     twin = Allocation.objects.last()
     twin.pk = None
     twin.save()

@@ -42,6 +42,8 @@ def decided(size, readings, **settings):
         (4, Readings([100] * 2, starting=2), 4),
         (4, Readings([100, 100, None, None]), 4),
         (4, Readings([0] * 4), 1),
+        (4, Readings([30] * 4, waiting_runs=1, widest_run=4, occupied=2, free_gpus=23), 6),
+        (4, Readings([30] * 4, waiting_runs=1, widest_run=1, occupied=4), 4),
         (1, Readings([0], waiting_runs=1, widest_run=3), 3),
         (2, Readings([0] * 2, waiting_runs=1, widest_run=3), 3),
         (4, Readings([20] * 4, waiting_runs=1, widest_run=2, urgent_nodes=2, occupied=3), 5),

@@ -148,6 +148,14 @@ def test_a_team_waits_at_its_quota_in_order_while_other_teams_go_on():
     assert not any(decision.lacks_room for decision in decisions)
 
 
+def test_a_short_run_fills_the_gap_in_a_quota_that_a_large_one_waits_for():
+    entries = [wants(2, 4), wants(3, 1, hours=10.1), wants(4, 1, hours=10), wants(5, 2, hours=1)]
+
+    decisions = serve([host(1, at_work(1, 2, hours=10), free=6)], *entries, quotas={1: 4})
+
+    assert started(decisions) == [False, False, True, False]
+
+
 def test_at_its_quota_a_run_preempts_only_its_own_teams_work():
     own, others = at_work(1, 2, "low"), at_work(2, 2, "background", team=2)
 
@@ -225,7 +233,7 @@ def test_a_run_on_machines_of_its_own_is_not_preempted_to_free_the_quota():
 
     [decision] = serve([own, host(2, free=1)], wants(9, 1, "high"), quotas={1: 1})
 
-    assert (victims(decision), decision.over_quota) == ([], True)
+    assert (victims(decision), decision.quota_until) == ([], NOW + 10 * HOUR)
 
 
 def test_a_run_larger_than_a_lowered_quota_or_a_spare_replica_holds_nobody_up():

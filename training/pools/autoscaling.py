@@ -29,6 +29,7 @@ class Readings:
     """Of those that are critical, or near their deadlines."""
     occupied: int = 0
     """Machines that have jobs, and are not due to be replaced."""
+    free_gpus: int = 0
     depths: Sequence[int | None] = ()
     """For each serving job. None where its last report is old."""
 
@@ -133,11 +134,15 @@ def _wish(pool: Pool, current: int, readings: Readings) -> tuple[int, str]:
 
 
 def _floor(readings: Readings) -> tuple[int, str]:
-    """Averages cannot tell that a run would never fit, or must not wait."""
-    urgent = readings.urgent_nodes and readings.occupied + readings.urgent_nodes
-    if urgent > readings.widest_run:
-        return urgent, f"Urgent runs wait for {machines(readings.urgent_nodes)} of their own."
-    return readings.widest_run, f"A run waits for {machines(readings.widest_run)}."
+    """Averages cannot tell that a run does not fit, or must not wait."""
+    widest, urgent = readings.widest_run, readings.urgent_nodes
+    scattered = readings.free_gpus and readings.waiting_runs > readings.standby_runs
+    if scattered and readings.occupied and widest > urgent:
+        why = f"The free GPUs are scattered, and a run waits for {machines(widest)}."
+        return readings.occupied + widest, why
+    if urgent and readings.occupied + urgent > widest:
+        return readings.occupied + urgent, f"Urgent runs wait for {machines(urgent)} of their own."
+    return widest, f"A run waits for {machines(widest)}."
 
 
 def _is_near_one(ratio: Fraction) -> bool:

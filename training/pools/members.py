@@ -64,6 +64,7 @@ def readings(pool: Pool, members: Sequence[Member], now: datetime) -> Readings:
         widest_run=max((run.nodes for run in waiting), default=0),
         urgent_nodes=sum(run.nodes for run in waiting if _is_urgent(run, now)),
         occupied=sum(bool(member.jobs) for member in members if member.counts),
+        free_gpus=sum(member.free_gpus for member in serving),
         depths=[depth if at and now - at <= DEPTH_LASTS else None for depth, at in reports],
     )
 
@@ -116,6 +117,7 @@ class _Survey:
             going=ending or bool(deadline and self.now < deadline + LEFT_FOR_AWS),
             draining=machine.pk in self.pool.draining,
             jobs=len(jobs),
+            free_gpus=sum(not gpu.promised_ppm for gpu in self._gpus[host.pk]) if host else 0,
             replicas=[run_id for run_id, serves, _ in jobs if serves],
             displacing=any(leaving for _, _, leaving in jobs),
             keeps_checkpoints=machine.pk in self._awaited,

@@ -17,6 +17,7 @@ class Member:
     """It is being terminated, or is left for AWS to end."""
     draining: bool = False
     jobs: int = 0
+    free_gpus: int = 0
     replicas: Sequence[int] = ()
     """The ids of those runs on it that serve, and so would never end by themselves."""
     displacing: bool = False

@@ -54,7 +54,8 @@ class Decision:
     why_not: str = ""
     lacks_room: bool = False
     """More machines would help it."""
-    over_quota: bool = False
+    quota_until: datetime | None = None
+    """It waits for its team's quota, which runs' caps will have freed by then."""
 
 
 def order(entry: Entry) -> tuple[int, float, int]:
@@ -79,11 +80,11 @@ class Board:
         used: Mapping[int, int] | None = None,
     ) -> None:
         """`quotas` and `used` are GPUs by team."""
-        self.machines, self._now = machines, now
+        self.machines, self._holders, self._now = machines, holders, now
         self._quotas, self._used = quotas or {}, dict(used or {})
         self._kept: dict[int, tuple[str, datetime]] = {}
         self._awaited: list[Machine] = []
-        self._queueing_for_quota: set[int] = set()
+        self._quota_awaited: dict[int, datetime] = {}
         self._spoken_for: set[int] = set()
         # Stopping any other frees nothing: it keeps its machines, and its part of the quota.
         owners = {machine.launched_by for machine in machines}
@@ -96,7 +97,8 @@ class Board:
         excess = self._excess(entry)
         if excess is not None and entry.gpus > (quota := self._quotas[entry.need.team_id]):
             return Decision(why_not=f"It needs {entry.gpus} GPUs, and its team's quota is {quota}.")
-        if excess is not None and entry.need.team_id in self._queueing_for_quota:
+        awaited = self._quota_awaited.get(entry.need.team_id)
+        if excess is not None and awaited and (excess > 0 or self._now + entry.longest > awaited):
             return Decision(why_not="A run ahead of it waits for its team's GPU quota.")
         choice = choosing.choose(entry.need, self.machines, self._takeable(entry, choosing.is_free))
         over = excess is not None and excess > 0
@@ -105,7 +107,8 @@ class Board:
         if entry.gpus and not entry.has_machines and (made := self._make_room(entry, excess or 0)):
             return made
         if over:
-            return Decision(why_not=self._why_over_quota(entry), over_quota=not entry.standby)
+            until = None if entry.standby else self._quota_freed(entry, excess or 0)
+            return Decision(why_not=self._why_over_quota(entry), quota_until=until)
         waiting = Decision(why_not=choice.why_not, lacks_room=choice.may_launch)
         reserves = entry.gpus and not entry.has_machines and not entry.standby
         return self._reserve(entry, waiting) if reserves else waiting
@@ -127,8 +130,8 @@ class Board:
         in_a_queue = decision.lacks_room and entry.need.planned_pool_id and not entry.standby
         if decision.seats or decision.kept or in_a_queue:
             self.count_towards_quota(entry)
-        if decision.over_quota:
-            self._queueing_for_quota.add(entry.need.team_id)
+        if decision.quota_until:
+            self._quota_awaited[entry.need.team_id] = decision.quota_until
 
     def count_towards_quota(self, entry: Entry) -> None:
         if not entry.has_machines:
@@ -140,6 +143,13 @@ class Board:
         if team_id not in self._quotas or not entry.gpus or entry.has_machines:
             return None
         return self._used.get(team_id, 0) + entry.gpus - self._quotas[team_id]
+
+    def _quota_freed(self, entry: Entry, excess: int) -> datetime:
+        until = self._now
+        for holder in sorted(self._holders, key=lambda holder: holder.ends_by):
+            if excess > 0 and holder.team_id == entry.need.team_id:
+                excess, until = excess - holder.gpus, max(until, holder.ends_by)
+        return until
 
     def _why_over_quota(self, entry: Entry) -> str:
         quota, used = self._quotas[entry.need.team_id], self._used.get(entry.need.team_id, 0)
