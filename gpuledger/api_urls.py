@@ -32,9 +32,8 @@ from fleet.api import (
     launches,
     quotes,
 )
-from training import wiring_planning, wiring_pools
 from training.api import agents as job_agents
-from training.api import recommendations, runs, uploads
+from training.api import plans, pools, queue, recommendations, runs, uploads
 
 
 class Root(routers.APIRootView):
@@ -83,6 +82,8 @@ for prefix, resource in {
     "launches": launches.Launches,
     "mail": organisation.Outbox,
     "opening-balances": entries.OpeningBalances,
+    "pools": pools.Pools,
+    "quotas": queue.Quotas,
     "rates": accounts.Rates,
     "reconciliations": bills.Reconciliations,
     "runs": runs.Runs,
@@ -91,8 +92,6 @@ for prefix, resource in {
     "usage-imports": usage_import.UsageImports,
     "users": people.Users,
     "webhooks": notifications.Webhooks,
-    **wiring_pools.RESOURCES,
-    **wiring_planning.RESOURCES,
 }.items():
     router.register(prefix, resource, basename=prefix)
 
@@ -116,13 +115,15 @@ urlpatterns = [
     path("quotes/", quotes.Quotes.as_view(), name="quotes"),
     path("estimates/", recommendations.Estimates.as_view(), name="estimates"),
     path("recommendations/", recommendations.Recommendations.as_view(), name="recommendations"),
+    path("allocation-plans/", plans.AllocationPlans.as_view(), name="allocation-plans"),
+    path("allocation-policy/", plans.AllocationPolicyView.as_view(), name="allocation-policy"),
+    path("queue/", queue.Queue.as_view(), name="queue"),
+    path("pool-presets/", pools.PoolPresets.as_view(), name="pool-presets"),
     path("schema/", SpectacularAPIView.as_view(), name="schema"),
     path("agent/enroll/", agents.Enroll.as_view(), name="enroll"),
     path("agent/reports/", agents.Reports.as_view(), name="reports"),
     path("agent/notices/", agents.Notices.as_view(), name="notices"),
     path("agent/jobs/", job_agents.Jobs.as_view(), name="jobs"),
     path("agent/jobs/<slug:key>/code/", job_agents.Code.as_view(), name="job_code"),
-    *wiring_pools.API,
-    *wiring_planning.API,
     re_path("", Missing.as_view(), name="missing"),
 ]

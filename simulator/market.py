@@ -33,7 +33,7 @@ def spot_price(instance_type: str, zone: str, time: int) -> Decimal | None:
     return round(full * round(pool.randrange(320, 460) + drift) / 1000, 4)
 
 
-def check(order: Order, zone: str, now: int, launched_gpus: int) -> None:
+def check(order: Order, zone: str, now: int, launched_gpus: int, *, lucky: bool = False) -> None:
     """Raises the CloudError that AWS would. `launched_gpus` includes the order's own."""
     name = order.instance_type
     if name.startswith(_NO_QUOTA) or launched_gpus > _MOST_LAUNCHED_GPUS:
@@ -50,7 +50,7 @@ def check(order: Order, zone: str, now: int, launched_gpus: int) -> None:
     if order.spot and order.max_price and price and price > order.max_price:
         raise _no_capacity("asks more for spot than the price ceiling", "SpotMaxPriceTooLow")
     # Shortages pass, so waiting for capacity can succeed.
-    luck = random.Random(f"{name}{zone}{now // _SHORTAGE_S}").random()
+    luck = 1 if lucky else random.Random(f"{name}{zone}{now // _SHORTAGE_S}").random()
     if order.spot and (luck < 0.2 or (name.startswith(_SCARCE) and zone[-1] == ZONES[0])):
         raise _no_capacity("has no capacity for it", "InsufficientInstanceCapacity")
 

@@ -40,6 +40,8 @@ class World:
         """When each was sent, by its id."""
         self.boot_s = TRANSITION_S
         """From a launch to running. Below zero, launches are in the past."""
+        self.lucky: set[str] = set()
+        """The names of machines that meet no passing shortage, since a story needs them."""
         self._lock = threading.RLock()
         self._machines: dict[str, Machine] = {}
         for machine in machines:
@@ -64,7 +66,8 @@ class World:
             if earlier := self._machines.get(machine.id):
                 return earlier
             alive = [m for m in self.machines() if m.client_token and m.terminated_at > now]
-            market.check(order, machine.zone, now, sum(m.gpu_count for m in [*alive, machine]))
+            gpus = sum(m.gpu_count for m in [*alive, machine])
+            market.check(order, machine.zone, now, gpus, lucky=machine.name in self.lucky)
             self.put(machine, now)
         return machine
 

@@ -77,6 +77,7 @@ class Runners:
         self.scripts[label] = script
         # A run's machines are named after it.
         self.agents.boot_s[label] = script.boot_s
+        self.agents.world.lucky.add(label)
 
     def poll_all(self, now: int) -> None:
         up = [machine for machine in self.machines if self.agents.is_up(machine, now)]

@@ -98,7 +98,7 @@ def test_every_model_in_the_catalogue_reports_believably(simulation):
         simulation.world.put(replace(machine, instance_type=name, **fields))
     simulation.run(20)
     assert set(Gpu.objects.values_list("host__instance__gpu_model", "suspect")) == {
-        (model, "") for model in by_model
+        (model, "") for model in by_model if model
     }
 
 

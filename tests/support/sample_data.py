@@ -233,7 +233,7 @@ def _train(n, host, team, user):
 
 
 def _make_pools(n, host, team, user):
-    """The cloud pool has decided to grow, but no machine could reach this server."""
+    """The cloud pool has decided to grow, but will not send commands unencrypted."""
     AllocationPolicy.get()
     audit.save(Quota(team=teams.team_named(f"Interns {n}"), gpus=4), actor=user)
     profile = LaunchProfile.objects.get(name=f"Profile {n}")
@@ -241,7 +241,7 @@ def _make_pools(n, host, team, user):
     with override_settings(GPULEDGER_CLOUD=f"{__name__}.SmallCloud"):
         editing.save(cloud, actor=user)
     editing.save(Pool(name=f"Rack {n}", kind="hosts"), hosts=[host], actor=user)
-    with override_settings(GPULEDGER_URL="http://127.0.0.1:8000"):
+    with override_settings(GPULEDGER_URL="http://gpus.example.com"):
         tending.tend_due()
 
 

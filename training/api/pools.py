@@ -12,8 +12,8 @@ from rest_framework.views import APIView
 
 from core.access import Can
 from core.api.base import Creatable, Editable
+from core.api.negotiation import AnyAccept
 from training.api import pools_shapes as shapes
-from training.api.runs import _AnyAccept
 from training.models import AllocationPolicy, Pool
 from training.pages import pool_prices, pool_standing
 from training.pages.pools import manifest_file
@@ -78,7 +78,7 @@ class Pools(Creatable, Editable, mixins.DestroyModelMixin):
         return self._page_of(self.get_object().samples.all(), shapes.PoolSampleSerializer)
 
     @extend_schema(parameters=[KubernetesNames], responses={(200, "application/yaml"): str})
-    @action(detail=True, filter_backends=[], content_negotiation_class=_AnyAccept)
+    @action(detail=True, filter_backends=[], content_negotiation_class=AnyAccept)
     def kubernetes(self, request: Request, pk: str) -> HttpResponse:
         """Its scaling policy as an autoscaling/v2 manifest, with prometheus-adapter's rules."""
         pool = self.get_object()

@@ -7,13 +7,13 @@ from django.http import HttpResponse
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import exceptions, serializers
 from rest_framework.decorators import action
-from rest_framework.negotiation import DefaultContentNegotiation
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from core import access
 from core.access import Can
 from core.api.base import Creatable, Strict
+from core.api.negotiation import AnyAccept
 from core.api.pagination import Pages
 from core.models.organisation import name_key
 from training import costs, logs, runs
@@ -56,13 +56,6 @@ class LogRequest(serializers.Serializer[Any]):
     tail = serializers.IntegerField(
         default=None, min_value=0, max_value=100_000, help_text="Only this many last lines."
     )
-
-
-class _AnyAccept(DefaultContentNegotiation):
-    """The log is text and its errors are JSON, whichever the client asked for."""
-
-    def select_renderer(self, request: Request, renderers: Any, format_suffix: Any = None) -> Any:
-        return renderers[0], renderers[0].media_type
 
 
 class Runs(Creatable):
@@ -144,7 +137,7 @@ class Runs(Creatable):
         ],
         responses={(200, "text/plain"): str},
     )
-    @action(detail=True, content_negotiation_class=_AnyAccept)
+    @action(detail=True, content_negotiation_class=AnyAccept)
     def logs(self, request: Request, pk: str) -> HttpResponse:
         """Once X-Run-State says that the run has ended, the text is all that there will be."""
         run, asked = self._opened(), LogRequest(data=request.query_params)

@@ -1,7 +1,16 @@
 from django.urls import path
 
-from training import wiring_planning, wiring_pools
-from training.pages import listing, log, recommending, submitting, watching
+from training.pages import (
+    listing,
+    log,
+    plans,
+    pools,
+    queue,
+    recommending,
+    scheduling,
+    submitting,
+    watching,
+)
 
 urlpatterns = [
     path("recommend/", recommending.recommend, name="recommend"),
@@ -14,5 +23,20 @@ urlpatterns = [
     path("runs/<int:pk>/cancel/", watching.cancel, name="cancel_run"),
     path("runs/<int:pk>/clone/", submitting.submit, name="clone_run"),
     path("runs/<int:pk>/continue/", submitting.submit, {"resume": True}, name="continue_run"),
+    path("runs/queue/", queue.queue_page, name="queue"),
+    path("runs/plan/", plans.ask, name="allocation_plan"),
+    path("settings/scheduling/", scheduling.overview, name="scheduling"),
+    path("settings/scheduling/policy/", scheduling.edit_policy, name="edit_policy"),
+    path("settings/scheduling/quotas/new/", scheduling.edit_quota, name="new_quota"),
+    path("settings/scheduling/quotas/<int:pk>/", scheduling.edit_quota, name="edit_quota"),
+    path(
+        "settings/scheduling/quotas/<int:pk>/delete/", scheduling.delete_quota, name="delete_quota"
+    ),
+    path("fleet/pools/", pools.pool_list, name="pools"),
+    path("fleet/pools/new/", pools.new_pool, name="new_pool"),
+    path("fleet/pools/new/hosts/", pools.new_host_pool, name="new_host_pool"),
+    path("fleet/pools/<int:pk>/", pools.pool_page, name="pool"),
+    path("fleet/pools/<int:pk>/edit/", pools.edit_pool, name="edit_pool"),
+    path("fleet/pools/<int:pk>/delete/", pools.delete_pool, name="delete_pool"),
+    path("fleet/pools/<int:pk>/kubernetes/", pools.export, name="pool_kubernetes"),
 ]
-urlpatterns += [*wiring_pools.PAGES, *wiring_planning.PAGES]

@@ -41,11 +41,11 @@ def _first_off_peak(peak: Peak, minute: datetime) -> datetime:
 
 
 def is_due(start_by: datetime | None, now: datetime) -> bool:
-    return start_by is not None and now >= start_by - LEAD
+    return start_by is not None and now + LEAD >= start_by
 
 
 def waits_until(peak: Peak, start_by: datetime | None, now: datetime) -> datetime | None:
     """None if it may start now. Waiting gains nothing if off-peak comes too late for it."""
     opens = peak.over_at(now)
-    too_late = start_by is not None and opens > start_by - LEAD
+    too_late = start_by is not None and opens + LEAD > start_by
     return None if opens <= now or too_late else opens

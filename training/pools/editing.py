@@ -43,8 +43,9 @@ def check(pool: Pool, hosts: Iterable[Host] = ()) -> None:
 
 
 def _check_hosts(pool: Pool, hosts: list[Host]) -> None:
-    for name in ("profile", "instance_types", "team", "purpose", "fixed_size"):
-        if getattr(pool, name):
+    usual = Pool()
+    for name in (*Pool.CLOUD_FIELDS, *Pool.SCALING_FIELDS):
+        if getattr(pool, name) != getattr(usual, name):
             raise ValidationError({name: "This is for cloud pools only."})
     already = set(pool.hosts.all()) if pool.pk else set()
     eligible = set(eligible_hosts().filter(pk__in=[host.pk for host in hosts]))
