@@ -107,6 +107,17 @@ def test_a_run_waits_for_the_cheapest_pool_that_fits_and_that_pool_grows_for_it(
     assert runs.timeline(run)[-1].endswith("in the pool large.")
 
 
+def test_work_with_no_gpu_goes_to_a_cpu_pool_and_never_keeps_a_gpu_machine_up(pools, runs):
+    pools.make(fixed_size=1)
+    pools.make("cpu", instance_types=["m6i.xlarge"], min_size=0)
+    pools.work(20)
+    run = runs.submit(gpus=0)
+    pools.work(40)
+
+    assert runs.timeline(run)[-1].endswith("in the pool cpu.")
+    assert [len(runner.jobs) for runner in pools.runners] == [0, 1]
+
+
 def test_it_drains_a_busy_machine_and_ends_it_only_once_its_run_has_finished(pools, runs):
     pool = pools.make(instance_types=["g5.12xlarge"], fixed_size=2)
     pools.work(20)

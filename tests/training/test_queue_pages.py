@@ -12,8 +12,8 @@ from core.models import AuditEntry, Team
 from tests.core.forms import submit
 from tests.training.test_run_pages import words
 from training.models import Quota
-from training.pages import standing
 from training.planning.off_peak import Peak
+from training.scheduling import standing
 
 
 def test_waiting_runs_are_listed_in_the_order_served_with_their_reasons(runs, page_as, api_as):

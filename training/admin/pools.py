@@ -5,10 +5,9 @@ from django.contrib import admin, messages
 
 from core.admin.base import EditableAdmin, ReadOnlyAdmin, service_action
 from training.models import AllocationPolicy, Pool, PoolDecision, PoolSample
-from training.pages import pool_standing
 from training.pages.pool_forms import hosts_on_offer
 from training.planning.presets import PRESETS
-from training.pools import editing
+from training.pools import editing, standing
 
 
 class PoolFields(forms.ModelForm[Pool]):
@@ -43,7 +42,7 @@ class PoolAdmin(EditableAdmin):
         if preset := PRESETS.get(form.cleaned_data["preset"]):
             row.instance_types = list(preset.instance_types)
         editing.save(row, hosts=form.cleaned_data["hosts"], actor=request.user)
-        for warning in pool_standing.warnings(row, AllocationPolicy.get()):
+        for warning in standing.warnings(row, AllocationPolicy.get()):
             messages.warning(request, warning)
 
 

@@ -13,11 +13,10 @@ from rest_framework.views import APIView
 from core.access import Can
 from core.api.base import Creatable, Editable
 from core.api.negotiation import AnyAccept
-from training.api import pools_shapes as shapes
+from training.api import pool_shapes as shapes
 from training.models import AllocationPolicy, Pool
-from training.pages import pool_prices, pool_standing
 from training.pages.pools import manifest_file
-from training.pools import editing, kubernetes
+from training.pools import editing, kubernetes, prices, standing
 
 
 class PoolPeriod(serializers.Serializer[Any]):
@@ -45,14 +44,14 @@ class Pools(Creatable, Editable, mixins.DestroyModelMixin):
     to_read = Can.READ
 
     def get_queryset(self) -> QuerySet[Pool]:
-        pools = Pool.objects.all() if self.detail else pool_standing.listed()
+        pools = Pool.objects.all() if self.detail else standing.listed()
         return pools.select_related("profile", "team").prefetch_related("hosts")
 
     def get_serializer(self, *args: Any, **kwargs: Any) -> Any:
         serializer: Any = super().get_serializer(*args, **kwargs)
         serializer.context["policy"] = cache(AllocationPolicy.get)
         if kwargs.get("many") and args:
-            serializer.context["standings"] = pool_standing.of_each(args[0])
+            serializer.context["standings"] = standing.of_each(args[0])
         return serializer
 
     def save(self, row: Pool, **related: Any) -> None:
@@ -91,6 +90,6 @@ class PoolPresets(APIView):
     @extend_schema(responses=shapes.PoolPresetsSerializer)
     def get(self, request: Request) -> Response:
         """Priced where the first launch profile would launch them, or else from the catalogue."""
-        presets = pool_prices.presets()
+        presets = prices.presets()
         listed = {"count": len(presets), "next": None, "results": presets}
         return Response(shapes.PoolPresetsSerializer(listed).data)

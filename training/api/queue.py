@@ -19,9 +19,8 @@ from core.api.base import Creatable, Editable, Serializer, TeamName
 from core.api.pagination import Pages
 from core.models.organisation import name_key
 from training.models import Priority, Quota, RunKind, RunState
-from training.pages import standing
 from training.planning.planner import Planner
-from training.scheduling import quotas
+from training.scheduling import quotas, standing
 
 
 class QuotaSerializer(Serializer):

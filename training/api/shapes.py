@@ -24,7 +24,7 @@ from training.models import (
     RunState,
     TimelineEntry,
 )
-from training.pages import standing
+from training.scheduling import standing
 
 _INSIDE = ["command", "setup", "git_url", "git_ref", "upload", "env", "secrets", "metrics"]
 _INSIDE += ["checkpoint_place", "checkpoints", "checkpoint_path", "last_lines", "workload"]

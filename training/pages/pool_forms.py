@@ -10,8 +10,7 @@ from core.models.fields import ManyRowsInput
 from core.pages.base import Form
 from fleet.models import Host, LaunchProfile
 from training.models import AllocationPolicy, Pool
-from training.pages import pool_prices, pool_standing
-from training.pools import editing
+from training.pools import editing, prices, standing
 
 _SIZES = ("min_size", "max_size")
 _TUCKED_AWAY = tuple(name for name in Pool.SCALING_FIELDS if name not in _SIZES)
@@ -76,14 +75,14 @@ class CloudPoolForm(Form, forms.ModelForm[Pool]):
         return any(f.errors or f.field.has_changed(f.field.initial, f.value()) for f in tucked)
 
     @cached_property
-    def estimate(self) -> pool_prices.Estimate | None:
+    def estimate(self) -> prices.Estimate | None:
         """None until enough has been filled in."""
         pool = self.instance
         if _PRICED_BY & set(self.errors) or not pool.profile or not pool.instance_types:
             return None
-        return pool_prices.estimate(pool)
+        return prices.estimate(pool)
 
     @property
     def warnings(self) -> list[str]:
         of_launch = self.estimate.of_one.warnings if self.estimate and self.estimate.of_one else []
-        return [*pool_standing.warnings(self.instance, AllocationPolicy.get()), *of_launch]
+        return [*standing.warnings(self.instance, AllocationPolicy.get()), *of_launch]

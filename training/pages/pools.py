@@ -25,21 +25,22 @@ from core.pages.base import (
 )
 from fleet.admission import RequestKind
 from training.models import AllocationPolicy, Pool, PoolKind
-from training.pages import pool_charts, pool_prices, pool_standing
+from training.pages import pool_charts
 from training.pages.pool_forms import CloudPoolForm, HostPoolForm
+from training.planning.offers import usual_profile
 from training.planning.presets import PRESETS
-from training.pools import autoscaling, editing, kubernetes, members
+from training.pools import autoscaling, editing, kubernetes, members, prices, standing
 
 _MOST_WAITING = 20
 
 
 @requires(Can.READ)
 def pool_list(request: Request) -> HttpResponse:
-    page = page_of(request, pool_standing.listed().select_related("team"))
+    page = page_of(request, standing.listed().select_related("team"))
     context = {
         "page": page,
-        "standings": list(pool_standing.of_each(list(page)).values()),
-        "presets": () if page else pool_prices.presets(),
+        "standings": list(standing.of_each(list(page)).values()),
+        "presets": () if page else prices.presets(),
     }
     return render(request, "pools/pools.html", context)
 
@@ -52,8 +53,8 @@ def pool_page(request: Request, pk: int) -> HttpResponse:
     holds = Hold.objects.open().filter(kind=RequestKind.POOL, subject_id=pk)
     context |= {
         "pool": pool,
-        "standing": pool_standing.of(pool),
-        "warnings": pool_standing.warnings(pool, AllocationPolicy.get()),
+        "standing": standing.of(pool),
+        "warnings": standing.warnings(pool, AllocationPolicy.get()),
         "hold": holds.first() if pool.held_since else None,
         "charts": pool_charts.of(pool, pool_charts.RANGES[context["range"]], timezone.now()),
         "waiting": waiting[:_MOST_WAITING],
@@ -66,10 +67,10 @@ def pool_page(request: Request, pk: int) -> HttpResponse:
 
 @requires(Can.ADMINISTER)
 def new_pool(request: Request) -> HttpResponse:
-    pool = Pool(profile=pool_prices.usable_profile())
+    pool = Pool(profile=usual_profile())
     if preset := PRESETS.get(request.GET.get("preset", "")):
         pool.name, pool.instance_types = preset.label, list(preset.instance_types)
-    return _form(request, pool, "New cloud pool", presets=pool_prices.presets, chosen=preset)
+    return _form(request, pool, "New cloud pool", presets=prices.presets, chosen=preset)
 
 
 @requires(Can.ADMINISTER)

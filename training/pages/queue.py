@@ -6,8 +6,8 @@ from django.utils import timezone
 
 from core.access import Can
 from core.pages.base import Request, page_of, requires
-from training.pages import standing
 from training.planning.planner import Planner
+from training.scheduling import standing
 
 
 @requires(Can.READ)

@@ -11,7 +11,7 @@ from core import audit
 from core.access import Can
 from core.pages.base import Form, Request, confirm_page, form_page, requires
 from training.models import AllocationPolicy, InferenceMode, Priority, Quota
-from training.pages import standing
+from training.scheduling import standing
 
 _BATCH_PARTS = ("divisor", "min", "max")
 POLICY_GROUPS = {

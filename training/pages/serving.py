@@ -6,7 +6,7 @@ from typing import Any
 
 from core.pages.tags import UNKNOWN, significant
 from training.models import Attempt, Run
-from training.pages import standing
+from training.scheduling import standing
 
 # A helper reports only when something changes, so an older status may still be true.
 _STATUS_LASTS = timedelta(seconds=60)

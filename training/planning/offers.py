@@ -33,6 +33,11 @@ class Stock:
     only_for_team: int | None
 
 
+def usual_profile() -> LaunchProfile | None:
+    usable = LaunchProfile.objects.filter(account__disconnected_at=None)
+    return usable.select_related("account").first()
+
+
 class Stocktake:
     """Reads each thing once, when it is first needed."""
 
@@ -56,9 +61,7 @@ class Stocktake:
 
     def presets(self, *, spot: bool) -> list[Offer]:
         """Where the first launch profile would launch them, or else at the catalogue's prices."""
-        usable = LaunchProfile.objects.filter(account__disconnected_at=None)
-        profile = usable.select_related("account").first()
-        if profile:
+        if profile := usual_profile():
             firsts = [preset.instance_types[0] for preset in PRESETS.values()]
             quotes.want(profile.account, [profile.region], firsts)
         return [

@@ -106,6 +106,7 @@ class Planner:
         stock = [
             s for s in self.stock.of_pools if not team_id or s.only_for_team in (None, team_id)
         ]
+        stock = [one for one in stock if not _is_wasted_on(one, min(needed.mib))]
         plan = rules.plan(self.policy, request, [one.offer for one in stock])
         if plan.pool:
             return plan
@@ -182,13 +183,17 @@ def _settled_market(run: Run) -> Spot | None:
     return None
 
 
+def _is_wasted_on(stock: Stock, gpus: int) -> bool:
+    """Work that needs no GPU would keep a GPU machine up for nothing."""
+    return stock.pool.is_cloud and not gpus and bool(stock.offer.gpus)
+
+
 def _suits(stock: Stock, run: Run) -> bool:
     pool = stock.pool
     if run.pool_id not in (None, pool.pk):
         return False
     if pool.is_cloud and not run.pool_id:
-        # Without a GPU of its own, it would keep a GPU machine up for nothing.
-        unwanted = run.market == RunMarket.EXISTING or (not run.gpus and stock.offer.gpus)
+        unwanted = run.market == RunMarket.EXISTING or _is_wasted_on(stock, run.gpus)
         if unwanted or run.profile_id not in (None, pool.profile_id):
             return False
     return (

@@ -127,7 +127,7 @@ def _dollars(micros: int | None) -> Decimal | None:
 
 
 def _percent(share: float) -> str:
-    return f"{round(share * 100, 4):g}%"
+    return f"{round(share * 100, 1):g}%"
 
 
 def spot(policy: AllocationPolicy, request: Request) -> Spot:

@@ -10,7 +10,7 @@ from django.utils import timezone
 from fleet.admission import Share
 from fleet.models import Launch
 from training import budgeting, lifecycle
-from training.models import Priority, Run, RunMarket, RunState
+from training.models import Pool, Priority, Run, RunMarket, RunState
 from training.planning.offers import Stock
 from training.planning.planner import Planner
 from training.planning.rules import Fit
@@ -79,7 +79,7 @@ class Turns:
             budgeting.allows(run, budgeting.price_of_seats(decision.kept))
         elif stock and waits_for(stock, run, entry, now):
             budgeting.allows(run, price_in(stock, run))
-            reason = f"{reason} {_news_of(stock)}"
+            reason = _why_it_queues(run, stock.pool, reason)
         elif may_launch:
             coming, news = machines.provide(run, now)
             reason = news if coming else f"{reason} {news}"
@@ -144,9 +144,10 @@ def waits_for(stock: Stock, run: Run, entry: Entry, now: datetime) -> bool:
     return growing or (may_grow and lately)
 
 
-def _news_of(stock: Stock) -> str:
-    pool = stock.pool
-    return f"It is in the queue of the pool {pool}. {pool.obstacle}".strip()
+def _why_it_queues(run: Run, pool: Pool, lack: str) -> str:
+    if run.is_replica:
+        return f"It stands by until the pool {pool} has room or grows. {pool.obstacle}".strip()
+    return f"{lack} It is in the queue of the pool {pool}. {pool.obstacle}".strip()
 
 
 def price_in(stock: Stock, run: Run) -> budgeting.Price:

@@ -8,9 +8,9 @@ from rest_framework import serializers
 from core.api.base import ById, ByName, Money, Serializer, optional_team
 from fleet.models import Host, LaunchProfile
 from training.models import Pool, PoolDecision, PoolKind, PoolSample
-from training.pages import pool_standing
-from training.pages.pool_standing import Machine, MachineState
 from training.planning.presets import PRESETS
+from training.pools import standing
+from training.pools.standing import Machine, MachineState
 
 
 class PoolMachineSerializer(serializers.Serializer[Any]):
@@ -70,11 +70,11 @@ class PoolSerializer(Serializer):
 
     @extend_schema_field(serializers.ListField(child=serializers.CharField()))
     def get_warnings(self, pool: Pool) -> list[str]:
-        return pool_standing.warnings(pool, self.context["policy"]())
+        return standing.warnings(pool, self.context["policy"]())
 
     def to_representation(self, instance: Any) -> dict[str, Any]:
         standings = self.context.get("standings", {})
-        instance.standing = standings.get(instance.pk) or pool_standing.of(instance)
+        instance.standing = standings.get(instance.pk) or standing.of(instance)
         return super().to_representation(instance)
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:

@@ -13,12 +13,12 @@ from fleet import catalogue, quotes, specs
 from fleet.cloud import LINUX, TypeSpec
 from fleet.launching import requests
 from fleet.launching.preview import Preview
-from fleet.models import LaunchProfile, Market
+from fleet.models import Market
 from fleet.models.instances import PriceNote, PriceSource
 from fleet.pricing.book import PriceBook, from_catalogue
 from fleet.pricing.tariffs import Quote
 from training.models import Pool
-from training.planning.offers import Stocktake
+from training.planning.offers import Stocktake, usual_profile
 from training.planning.presets import PRESETS, Preset
 from training.pools import growing
 
@@ -65,13 +65,9 @@ def presets() -> list[PricedPreset]:
     ]
 
 
-def usable_profile() -> LaunchProfile | None:
-    return LaunchProfile.objects.filter(account__disconnected_at=None).first()
-
-
 def _on_demand_quotes(types: Sequence[str], now: datetime) -> tuple[str, list[Quote]]:
     """And their region. An offer does not say where its price came from."""
-    if not (profile := usable_profile()):
+    if not (profile := usual_profile()):
         home = catalogue.HOME_REGION
         return home, [from_catalogue(name, home, LINUX) for name in types]
     place = (PriceBook(now), profile.account, profile.region, "")
