@@ -3,8 +3,9 @@ from training.models.policy import AllocationPolicy, InferenceMode, Quota
 from training.models.pools import Pool, PoolDecision, PoolKind, PoolSample
 from training.models.predictions import Prediction
 from training.models.records import LogChunk, ProgressPoint, TimelineEntry
-from training.models.runs import CodeUpload, Priority, Run, RunKind, RunMarket, RunState
+from training.models.runs import Priority, Run, RunKind, RunMarket, RunState
 from training.models.stalls import Stall
+from training.models.uploads import CodeUpload
 
 __all__ = [
     "AllocationPolicy",

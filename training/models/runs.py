@@ -15,6 +15,7 @@ from fleet.models import CloudAccount, Host, LaunchProfile
 from fleet.models.launches import Each, lasting_place, new_request_id
 from training.models.fields import count
 from training.models.pools import Pool
+from training.models.uploads import CodeUpload
 
 USUAL_CAP_HOURS, LONGEST_CAP_HOURS = 24, 8760
 MOST_MEMORY_MIB, MOST_SAMPLES = 10**8, 2 * 10**9
@@ -83,31 +84,6 @@ def validate_git_url(url: str) -> None:
         raise ValidationError("Leave the user and password out. Give a secret called GIT_TOKEN.")
     if not re.fullmatch(r"((https?|ssh|git)://\w|file:///|\w[\w.-]*@\w[\w.-]*:)[^\s\x00]+", url):
         raise ValidationError("Give an address such as https://github.com/org/project.git.")
-
-
-class CodeUploadManager(models.Manager["CodeUpload"]):
-    def get_queryset(self) -> models.QuerySet["CodeUpload"]:
-        return super().get_queryset().defer("archive")
-
-
-class CodeUpload(models.Model):
-    """A folder as a tar.gz. It is in the database, so that every web process can serve it."""
-
-    uploaded_by = models.ForeignKey(User, models.SET_NULL, null=True, related_name="+")
-    uploaded_at = models.DateTimeField(default=timezone.now)
-    sha256 = models.CharField(max_length=64, db_index=True)
-    size = models.PositiveIntegerField(help_text="Bytes, packed.")
-    files = models.PositiveIntegerField()
-    archive = models.BinaryField()
-
-    objects = CodeUploadManager()
-
-    class Meta:
-        ordering = ["-id"]
-        base_manager_name = "objects"
-
-    def __str__(self) -> str:
-        return f"{self.files:,} file{'' if self.files == 1 else 's'} ({self.sha256[:8]})"
 
 
 class Run(models.Model):

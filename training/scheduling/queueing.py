@@ -86,12 +86,13 @@ class Board:
         self._awaited: list[Machine] = []
         self._quota_awaited: dict[int, datetime] = {}
         self._spoken_for: set[int] = set()
+        self._decided: dict[str, Decision] = {}
         # Stopping any other frees nothing: it keeps its machines, and its part of the quota.
-        owners = {machine.launched_by for machine in machines}
-        self._on_shared_hosts = [h for h in holders if h.gpus and h.label not in owners]
+        self._owners = {machine.launched_by for machine in machines}
+        self._on_shared_hosts = [h for h in holders if h.gpus and h.label not in self._owners]
 
     def decide(self, entry: Entry) -> Decision:
-        """Changes nothing. Ask in the queue's order, and `apply` what is acted on."""
+        """Takes nothing. Ask in the queue's order, and `apply` what is acted on."""
         if opens := entry.postponed_until:
             return Decision(why_not=f"It waits for off-peak hours, from {opens:%H:%M %Z}.")
         excess = self._excess(entry)
@@ -100,20 +101,31 @@ class Board:
         awaited = self._quota_awaited.get(entry.need.team_id)
         if excess is not None and awaited and (excess > 0 or self._now + entry.longest > awaited):
             return Decision(why_not="A run ahead of it waits for its team's GPU quota.")
+        if entry.need.label in self._owners or (excess or 0) > 0:
+            return self._look_for_room(entry, excess or 0)
+        # A sweep is many runs that are alike, and a large fleet takes long to look through.
+        alike = repr(replace(entry, run_id=0, need=replace(entry.need, label="")))
+        if alike not in self._decided:
+            self._decided[alike] = self._look_for_room(entry, 0)
+        return self._decided[alike]
+
+    def _look_for_room(self, entry: Entry, excess: int) -> Decision:
         choice = choosing.choose(entry.need, self.machines, self._takeable(entry, choosing.is_free))
-        over = excess is not None and excess > 0
+        over = excess > 0
         if choice.seats and not over:
             return Decision(seats=choice.seats)
-        if entry.gpus and not entry.has_machines and (made := self._make_room(entry, excess or 0)):
+        if entry.gpus and not entry.has_machines and (made := self._make_room(entry, excess)):
             return made
         if over:
-            until = None if entry.standby else self._quota_freed(entry, excess or 0)
+            until = None if entry.standby else self._quota_freed(entry, excess)
             return Decision(why_not=self._why_over_quota(entry), quota_until=until)
         waiting = Decision(why_not=choice.why_not, lacks_room=choice.may_launch)
         reserves = entry.gpus and not entry.has_machines and not entry.standby
         return self._reserve(entry, waiting) if reserves else waiting
 
     def apply(self, entry: Entry, decision: Decision) -> None:
+        if decision.seats or decision.kept:
+            self._decided.clear()
         if decision.seats:
             need, ends_by = entry.need, self._now + entry.longest
             about = (entry.run_id, need.label, need.team_id, entry.priority, entry.gpus)
@@ -218,15 +230,10 @@ class Board:
         seats, victims = self._fewest_of(entry, candidates)
         if not seats:
             return None
-        own = [h for h in self._on_shared_hosts if h.team_id == entry.need.team_id]
-        excess -= sum(h.gpus for h in own if self._is_going(h) or h in victims)
-        extra = [h for h in candidates if h.team_id == entry.need.team_id and h not in victims]
-        if sum(holder.gpus for holder in extra) < excess:
-            return None
-        for holder in extra[::-1]:
-            if sum(other.gpus for other in extra) - holder.gpus >= excess:
-                extra.remove(holder)
-        victims += extra
+        if excess > 0:
+            if (extra := self._for_the_quota(entry, excess, candidates, victims)) is None:
+                return None
+            victims += extra
         leaving = [card.holder for seat in seats for card in seat.cards if card.holder]
         names = list(dict.fromkeys(holder.label for holder in (*victims, *leaving)))
         who = f"{', '.join(names[:3])}{' and others' * (len(names) > 3)}"
@@ -234,6 +241,21 @@ class Board:
         return Decision(
             kept=seats, kept_until=self._now, victims=victims, clearing=True, why_not=why
         )
+
+    def _for_the_quota(
+        self, entry: Entry, excess: int, candidates: Sequence[Holder], victims: Sequence[Holder]
+    ) -> list[Holder] | None:
+        """Who else of its own team must leave. None if even all of them would not do."""
+        own = [h for h in self._on_shared_hosts if h.team_id == entry.need.team_id]
+        excess -= sum(h.gpus for h in own if self._is_going(h) or h in victims)
+        extra = [h for h in candidates if h.team_id == entry.need.team_id and h not in victims]
+        if (spare := sum(holder.gpus for holder in extra) - excess) < 0:
+            return None
+        for holder in extra[::-1]:
+            if holder.gpus <= spare:
+                extra.remove(holder)
+                spare -= holder.gpus
+        return extra
 
     def _reserve(self, entry: Entry, waiting: Decision) -> Decision:
         # Its turn comes after the run that waits for the same hosts. More would idle too many GPUs.
