@@ -9,6 +9,7 @@ It fails if a GPU is booked twice, a quota is passed, or a run or a machine is l
 import argparse
 import gc
 import os
+import statistics
 import sys
 import tempfile
 from datetime import timedelta
@@ -38,7 +39,6 @@ def set_up(home: str) -> None:
 def play(fleet: str, seed: int, days: int) -> None:
     from simulator.week import audit
     from simulator.week.play import Week
-    from training.models import Priority
 
     with time_machine.travel(0, tick=False) as clock:
         week = Week(fleet, clock.move_to, seed=seed, seconds=days * 86400)
@@ -49,9 +49,10 @@ def play(fleet: str, seed: int, days: int) -> None:
     print(f"The {fleet} fleet, seed {seed}, {days} days")
     print(f"  cost ${found.cost:,.0f}, or ${found.at_list_prices:,.0f} at on-demand prices")
     print(f"  GPU-hours paid {found.paid_gpu_hours:,.0f}, held {found.held_gpu_hours:,.0f}")
-    for priority in ("", *Priority.values):
-        waits = f"median {found.wait(50, priority):.1f}, 95th {found.wait(95, priority):.1f}"
-        print(f"  minutes to start, {priority or 'all'}: {waits}")
+    for kind, waits in sorted(found.waits.items()):
+        high = statistics.quantiles(waits, n=20, method="inclusive")[-1]
+        middle = f"median {statistics.median(waits):.1f}, mean {statistics.fmean(waits):.1f}"
+        print(f"  minutes to start, {kind} ({len(waits)} runs): {middle}, 95th {high:.1f}")
     print(f"  minutes in which serving was short of replicas: {week.minutes_short}")
     print(f"  runs {dict(found.ended)}\n  attempts {dict(found.attempts)}\n  machines {mishaps}")
 

@@ -1,6 +1,5 @@
 """What must hold throughout the week, and what it came to."""
 
-import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -57,13 +56,9 @@ class Figures:
     paid_gpu_hours: float
     held_gpu_hours: float
     waits: dict[str, list[float]]
-    """By priority, the minutes to each run's first start, leaving out waits for off-peak."""
+    """The minutes to each run's first start, leaving out waits for off-peak, by kind of run."""
     ended: Counter[str]
     attempts: Counter[str]
-
-    def wait(self, percent: int, priority: str = "") -> float:
-        waits = self.waits[priority] if priority else [m for of in self.waits.values() for m in of]
-        return statistics.quantiles(waits, n=100, method="inclusive")[percent - 1]
 
 
 def figures(start: int, end: int) -> Figures:
@@ -91,8 +86,10 @@ def figures(start: int, end: int) -> Figures:
 
 def _waits() -> dict[str, list[float]]:
     waits, peak = defaultdict(list), Planner(timezone.now()).peak
-    for attempt in Attempt.objects.filter(number=1, run__pool=None).select_related("run"):
+    for attempt in Attempt.objects.filter(number=1, run__pool=None).select_related("run__team"):
         run = attempt.run
         since = peak.over_at(run.submitted_at) if run.off_peak else run.submitted_at
-        waits[run.priority].append((attempt.placed_at - since).total_seconds() / 60)
+        quota = "with a quota" if run.team.name in demand.QUOTAS else "with no quota"
+        for kind in ("all", run.priority, quota):
+            waits[kind].append((attempt.placed_at - since).total_seconds() / 60)
     return waits
