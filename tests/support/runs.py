@@ -2,6 +2,7 @@
 
 import json
 
+from django.db import connection
 from django.utils import timezone
 
 from fleet.models import EnrollmentToken, Instance
@@ -75,11 +76,22 @@ class Runner:
         for order in orders:
             self.jobs[order["id"]].order = order
 
-    def beat(self):
+    def beat(self, reports=True):
         self.online &= self.agent.host.status != "retired"
         if self.online:
-            self.agent.send(self.agent.build(self.utilization, **self.report))
+            if reports:
+                self.agent.send(self.agent.build(self.utilization, **self.report))
             self.poll()
+
+
+class _Writes:
+    count = 0
+
+    def __call__(self, execute, sql, params, many, context):
+        result = execute(sql, params, many, context)
+        changed = sql.startswith(("UPDATE", "DELETE")) and context["cursor"].rowcount != 0
+        self.count += (changed or sql.startswith("INSERT")) and "core_heartbeat" not in sql
+        return result
 
 
 class Runs:
@@ -120,12 +132,20 @@ class Runs:
         """Be every worker and every agent for a while."""
         for elapsed in range(0, seconds + 1, step):
             self.world.wait(seconds=step if elapsed else 0)
-            for _ in range(1 if 0 < elapsed <= seconds - step else 3):
+            self._rounds(1 if 0 < elapsed <= seconds - step else 3)
+
+    def _rounds(self, count):
+        """The clock stands still, so a worker has nothing new to do until something is written."""
+        workers, writes = (self.world.work, scheduler.run_once, tending.tend_due), _Writes()
+        seen = {}
+        with connection.execute_wrapper(writes):
+            for number in range(count):
                 for runner in self.runners:
-                    runner.beat()
-                self.world.work()
-                scheduler.run_once()
-                tending.tend_due()
+                    runner.beat(reports=not number)
+                for worker in workers:
+                    if seen.get(worker) != writes.count:
+                        seen[worker] = writes.count
+                        worker()
 
     def get(self, run):
         return self.world.get(f"runs/{run.pk}/")

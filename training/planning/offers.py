@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from fleet import catalogue, cheapest, quotes, specs
 from fleet.cloud import LINUX, TypeSpec
-from fleet.models import CloudAccount, Gpu, Host, HostStatus, InstanceState, LaunchProfile, Market
+from fleet.models import Gpu, Host, HostStatus, InstanceState, LaunchProfile, Market
 from fleet.pricing.book import PriceBook, from_catalogue
+from fleet.pricing.tariffs import Quote
 from training.models import Pool
 from training.planning.presets import PRESETS
 from training.planning.rules import Offer
@@ -33,6 +34,18 @@ class Stock:
     only_for_team: int | None
 
 
+@dataclass(frozen=True)
+class Prices:
+    region: str
+    on_demand: Quote
+    spot_micros: int | None = None
+    """In the cheapest zone."""
+
+    @property
+    def on_demand_micros(self) -> int | None:
+        return _whole(self.on_demand.micros)
+
+
 def usual_profile() -> LaunchProfile | None:
     usable = LaunchProfile.objects.filter(account__disconnected_at=None)
     return usable.select_related("account").first()
@@ -49,29 +62,37 @@ class Stocktake:
         return specs.known()
 
     @cached_property
-    def _book(self) -> PriceBook:
-        return PriceBook(self._now)
-
-    @cached_property
     def of_pools(self) -> list[Stock]:
         pools = list(Pool.objects.current().select_related("profile__account"))
-        launching = [pool for pool in pools if pool.is_cloud and pool.profile]
+        by_profile = defaultdict(list)
+        for pool in pools:
+            if pool.is_cloud and pool.profile:
+                by_profile[pool.profile].append(pool)
+        found = []
+        for profile, alike in by_profile.items():
+            prices = self._prices([pool.instance_types[0] for pool in alike], profile)
+            found += [self._of_cloud(pool, prices[pool.instance_types[0]]) for pool in alike]
         of_hosts = {pool.pk: pool for pool in pools if not pool.is_cloud}
-        return [*map(self._of_cloud, launching), *(_of_hosts(of_hosts) if of_hosts else ())]
+        return [*found, *(_of_hosts(of_hosts) if of_hosts else ())]
+
+    @cached_property
+    def preset_prices(self) -> dict[str, Prices]:
+        """By key: where the first launch profile would launch them, or else the catalogue's."""
+        firsts = {key: preset.instance_types[0] for key, preset in PRESETS.items()}
+        if profile := usual_profile():
+            quotes.want(profile.account, [profile.region], list(firsts.values()))
+        prices = self._prices(list(firsts.values()), profile)
+        return {key: prices[first] for key, first in firsts.items()}
 
     def presets(self, *, spot: bool) -> list[Offer]:
-        """Where the first launch profile would launch them, or else at the catalogue's prices."""
-        if profile := usual_profile():
-            firsts = [preset.instance_types[0] for preset in PRESETS.values()]
-            quotes.want(profile.account, [profile.region], firsts)
         return [
-            self._offer(preset.key, preset.instance_types, profile, spot=spot)
-            for preset in PRESETS.values()
+            self._offer(key, PRESETS[key].instance_types, prices, spot=spot)
+            for key, prices in self.preset_prices.items()
         ]
 
-    def _of_cloud(self, pool: Pool) -> Stock:
+    def _of_cloud(self, pool: Pool, prices: Prices) -> Stock:
         assert pool.profile
-        offer = self._offer(pool.name, pool.instance_types, pool.profile, spot=pool.is_spot)
+        offer = self._offer(pool.name, pool.instance_types, prices, spot=pool.is_spot)
         most = pool.max_size if pool.fixed_size is None else pool.fixed_size
         return Stock(
             pool,
@@ -82,12 +103,10 @@ class Stocktake:
             None if pool.shared else pool.team_id,
         )
 
-    def _offer(
-        self, name: str, types: Sequence[str], profile: LaunchProfile | None, *, spot: bool
-    ) -> Offer:
+    def _offer(self, name: str, types: Sequence[str], prices: Prices, *, spot: bool) -> Offer:
         """At the first type's price. Work must fit whichever type is launched."""
         kinds = [self._specs[one] for one in types]
-        full, cheap = self._prices(kinds[0], profile, spot=spot)
+        full, cheap = prices.on_demand_micros, prices.spot_micros if spot else None
         return Offer(
             pool=name,
             pool_id=None,
@@ -101,17 +120,19 @@ class Stocktake:
             on_demand_micros=None if cheap is None else full,
         )
 
-    def _prices(
-        self, spec: TypeSpec, profile: LaunchProfile | None, *, spot: bool
-    ) -> tuple[int | None, int | None]:
-        """On-demand, and in the cheapest spot zone."""
+    def _prices(self, types: Sequence[str], profile: LaunchProfile | None) -> dict[str, Prices]:
         if not profile:
-            return _whole(from_catalogue(spec.name, catalogue.HOME_REGION, LINUX).micros), None
-        account: CloudAccount = profile.account
-        place = (account, profile.region, "", spec.name)
-        full = _whole(quotes.price_now(self._book, *place, Market.ON_DEMAND).micros)
-        offers = cheapest.offers(account, [profile.region], [spec]) if spot else ()
-        return full, next((_whole(o.quote.micros) for o in offers if o.market == Market.SPOT), None)
+            home = catalogue.HOME_REGION
+            return {name: Prices(home, from_catalogue(name, home, LINUX)) for name in types}
+        account, region, found = profile.account, profile.region, {}
+        # A type's spot offer follows its on-demand one, and carries that price too.
+        for offer in cheapest.offers(account, [region], [self._specs[name] for name in types]):
+            spot = _whole(offer.quote.micros) if offer.market == Market.SPOT else None
+            found[offer.spec.name] = Prices(region, offer.on_demand, spot)
+        for name in set(types) - set(found):  # it has only another region's price, or none
+            place = (account, region, "", name, Market.ON_DEMAND)
+            found[name] = Prices(region, quotes.price_now(PriceBook(self._now), *place))
+        return found
 
 
 def _whole(micros: Fraction | None) -> int | None:

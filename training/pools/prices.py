@@ -2,23 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from decimal import Decimal
 
 from django.core.exceptions import ValidationError
 from django.utils import timezone
 
 from core.money import to_dollars
-from fleet import catalogue, quotes, specs
-from fleet.cloud import LINUX, TypeSpec
+from fleet import specs
+from fleet.cloud import TypeSpec
 from fleet.launching import requests
 from fleet.launching.preview import Preview
-from fleet.models import Market
 from fleet.models.instances import PriceNote, PriceSource
-from fleet.pricing.book import PriceBook, from_catalogue
 from fleet.pricing.tariffs import Quote
 from training.models import Pool
-from training.planning.offers import Stocktake, usual_profile
+from training.planning.offers import Stocktake
 from training.planning.presets import PRESETS, Preset
 from training.pools import growing
 
@@ -46,32 +43,18 @@ class PricedPreset:
 
 
 def presets() -> list[PricedPreset]:
-    now, known = timezone.now(), specs.known()
-    firsts = [preset.instance_types[0] for preset in PRESETS.values()]
-    region, on_demand = _on_demand_quotes(firsts, now)
+    known = specs.known()
     return [
         PricedPreset(
-            preset,
-            known[first],
-            region,
-            quote,
-            _dollars(offer.on_demand_micros or offer.hourly_micros),
-            # Without a spot price, an offer stands at the on-demand one.
-            _dollars(offer.on_demand_micros and offer.hourly_micros),
+            PRESETS[key],
+            known[PRESETS[key].instance_types[0]],
+            prices.region,
+            prices.on_demand,
+            _dollars(prices.on_demand_micros),
+            _dollars(prices.spot_micros),
         )
-        for preset, first, quote, offer in zip(
-            PRESETS.values(), firsts, on_demand, Stocktake(now).presets(spot=True), strict=True
-        )
+        for key, prices in Stocktake(timezone.now()).preset_prices.items()
     ]
-
-
-def _on_demand_quotes(types: Sequence[str], now: datetime) -> tuple[str, list[Quote]]:
-    """And their region. An offer does not say where its price came from."""
-    if not (profile := usual_profile()):
-        home = catalogue.HOME_REGION
-        return home, [from_catalogue(name, home, LINUX) for name in types]
-    place = (PriceBook(now), profile.account, profile.region, "")
-    return profile.region, [quotes.price_now(*place, name, Market.ON_DEMAND) for name in types]
 
 
 def _dollars(micros: int | None) -> Decimal | None:
