@@ -19,7 +19,7 @@ from tests.core.helpers import VALID, undone
 from tests.core.routes import all_routes, form_pages
 from tests.core.sweeps import form_checks, serializer_checks, try_each
 from training.api.runs import RunFilter
-from training.models import Run
+from training.models import Pool, Run
 
 ODD_TEXT = [
     "a\x00b",
@@ -207,6 +207,7 @@ def test_the_latest_time_that_is_accepted_can_be_metered_and_shown(sample, api, 
 def test_no_value_in_a_query_crashes(sample, cookie_sessions, pages):
     fleet = [*InstanceFilter.base_filters, *GpuFilter.base_filters, "page", "page_size"]
     spend, run = [*Selection.base_fields, "page"], Run.objects.get().pk
+    pool = Pool.objects.get(kind="cloud").pk
     for url, names in {
         "/api/v1/instances/": fleet,
         "/api/v1/gpus/": fleet,
@@ -241,6 +242,10 @@ def test_no_value_in_a_query_crashes(sample, cookie_sessions, pages):
         "/runs/new/": ["team", "profile", "env", "gpus", "max_cost", "market", "upload"],
         f"/runs/{run}/": ["range", "metrics"],
         f"/runs/{run}/log/": ["after"],
+        "/runs/plan/?total_samples=1&kind=inference&priority=low": ["model_size", "gpus", "team"],
+        f"/fleet/pools/{pool}/": ["range"],
+        f"/api/v1/pools/{pool}/samples/": ["start", "end"],
+        f"/api/v1/pools/{pool}/kubernetes/": ["deployment", "namespace"],
     }.items():
         for name in set(names):
             for value in (*ODD_TEXT, "9999-12-31", "0001-01-01"):
