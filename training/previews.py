@@ -16,7 +16,7 @@ from training import budgeting
 from training.models import Pool, Priority, Run, RunMarket
 from training.planning.planner import Planner
 from training.scheduling import choosing, machines, queue, queueing, turns
-from training.scheduling.queueing import Board
+from training.scheduling.queueing import Board, Entry
 
 _STARTS_NOW = "It would start now, "
 
@@ -35,11 +35,11 @@ class Preview:
 
 def of(run: Run, actor: User) -> Preview:
     planner = Planner(timezone.now())
-    board, place = queue.board(planner), queueing.order(queue.entry_of(run, planner))
+    board, own = queue.board(planner), queue.entry_of(run, planner)
     for other, entry in queue.waiting(planner):
-        if queueing.order(entry) < place and not other.held_since:
+        if queueing.order(entry) < queueing.order(own) and not other.held_since:
             board.apply(entry, board.decide(entry))
-    found = replace(_where_it_would_go(run, actor, board, planner), plan=run.plan)
+    found = replace(_where_it_would_go(run, own, actor, board, planner), plan=run.plan)
     if not found.price or not (verdict := budgeting.preview(run, found.price)):
         return found
     outlook = found.outlook
@@ -51,21 +51,20 @@ def of(run: Run, actor: User) -> Preview:
 def warnings_for(run: Run, actor: User) -> list[str]:
     """Without going through the queue, which would make a long sweep slow to submit."""
     planner = Planner(timezone.now())
-    return _where_it_would_go(run, actor, queue.board(planner), planner).warnings
-
-
-def _where_it_would_go(run: Run, actor: User, board: Board, planner: Planner) -> Preview:
     entry = queue.entry_of(run, planner)
+    return _where_it_would_go(run, entry, actor, queue.board(planner), planner).warnings
+
+
+def _where_it_would_go(
+    run: Run, entry: Entry, actor: User, board: Board, planner: Planner
+) -> Preview:
     # What it would find later is the best guess that there is of its price and its risks.
-    decision = board.decide(replace(entry, postponed_until=None))
-    found = _outcome(run, actor, board, decision, planner)
+    found = _outcome(run, replace(entry, postponed_until=None), actor, board, planner)
     return replace(found, outlook=board.decide(entry).why_not) if entry.postponed else found
 
 
-def _outcome(
-    run: Run, actor: User, board: Board, decision: queueing.Decision, planner: Planner
-) -> Preview:
-    entry = queue.entry_of(run, planner)
+def _outcome(run: Run, entry: Entry, actor: User, board: Board, planner: Planner) -> Preview:
+    decision = board.decide(entry)
 
     def on_hosts(outlook: str) -> Preview:
         seats = decision.seats or decision.kept or choosing.once_free(entry.need, board.machines)

@@ -24,7 +24,6 @@ from training.models import (
     RunState,
     TimelineEntry,
 )
-from training.scheduling import standing
 
 _INSIDE = ["command", "setup", "git_url", "git_ref", "upload", "env", "secrets", "metrics"]
 _INSIDE += ["checkpoint_place", "checkpoints", "checkpoint_path", "last_lines", "workload"]
@@ -55,7 +54,7 @@ class JobSerializer(Serializer):
         fields += ["queue_depth", "queue_depth_at"]
 
     def get_queue_depth(self, job: Job) -> int | None:
-        return standing.queue_depth(job, timezone.now())
+        return job.fresh_queue_depth(timezone.now())
 
     def get_gpus(self, job: Job) -> list[str]:
         return [allocation.gpu.uuid for allocation in job.allocations.all()]

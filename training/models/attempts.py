@@ -1,4 +1,4 @@
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from django.db import models
 from django.utils import timezone
@@ -6,6 +6,8 @@ from django.utils import timezone
 from fleet.models import Allocation, Host
 from fleet.models.launches import new_request_id
 from training.models.runs import Run
+
+_DEPTH_LASTS = timedelta(seconds=60)
 
 
 class Outcome(models.TextChoices):
@@ -111,3 +113,8 @@ class Job(models.Model):
 
     def __str__(self) -> str:
         return f"Node {self.node_rank} on {self.host}"
+
+    def fresh_queue_depth(self, now: datetime) -> int | None:
+        """None once the autoscaler would no longer go by it."""
+        fresh = self.queue_depth_at and now - self.queue_depth_at <= _DEPTH_LASTS
+        return self.queue_depth if fresh and not self.ended_at else None

@@ -6,7 +6,6 @@ from typing import Any
 
 from core.pages.tags import UNKNOWN, significant
 from training.models import Attempt, Run
-from training.scheduling import standing
 
 # A helper reports only when something changes, so an older status may still be true.
 _STATUS_LASTS = timedelta(seconds=60)
@@ -27,7 +26,7 @@ def depth(attempt: Attempt | None, now: datetime) -> Depth | None:
     jobs = [job for job in attempt.jobs.all() if not job.ended_at]
     if not (times := [job.queue_depth_at for job in jobs if job.queue_depth_at]):
         return None
-    stale = any(job.queue_depth_at and standing.queue_depth(job, now) is None for job in jobs)
+    stale = any(job.queue_depth_at and job.fresh_queue_depth(now) is None for job in jobs)
     return Depth(sum(job.queue_depth or 0 for job in jobs), min(times), stale)
 
 

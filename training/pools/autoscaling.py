@@ -42,6 +42,11 @@ class Readings:
     def known_depth(self) -> int:
         return self.waiting_runs + sum(filter(None, self.depths))
 
+    @property
+    def depth(self) -> int | None:
+        """None while any serving job's is missing."""
+        return None if None in self.depths else self.known_depth
+
 
 @dataclass(frozen=True)
 class History:

@@ -21,7 +21,6 @@ SILENT_FOR = timedelta(minutes=10)
 # It would keep its pool from ever shrinking.
 _UNREAD_FOR = timedelta(minutes=15)
 _READY_WITHIN = timedelta(minutes=30)
-DEPTH_LASTS = timedelta(seconds=60)
 NEVER_READY = "Its agent does not ask for jobs, or does not see all its GPUs."
 UNREADABLE = "Its utilization cannot be read, or is not believed."
 
@@ -54,7 +53,7 @@ def readings(pool: Pool, members: Sequence[Member], now: datetime) -> Readings:
     jobs = Job.objects.filter(
         ended_at=None, attempt__want="run", host__instance__in=[m.instance_id for m in members]
     )
-    reports = jobs.exclude(queue_depth=None).values_list("queue_depth", "queue_depth_at")
+    reports = jobs.exclude(queue_depth=None).only("queue_depth", "queue_depth_at", "ended_at")
     waiting = list(queued(pool).only("nodes", "kind", "pool", "priority", "start_by", "state"))
     return Readings(
         utilization=[member.utilization for member in serving if member.ready],
@@ -65,7 +64,7 @@ def readings(pool: Pool, members: Sequence[Member], now: datetime) -> Readings:
         urgent_nodes=sum(run.nodes for run in waiting if _is_urgent(run, now)),
         occupied=sum(bool(member.jobs) for member in members if member.counts),
         free_gpus=sum(member.free_gpus for member in serving),
-        depths=[depth if at and now - at <= DEPTH_LASTS else None for depth, at in reports],
+        depths=[job.fresh_queue_depth(now) for job in reports],
     )
 
 

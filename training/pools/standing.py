@@ -104,7 +104,7 @@ def of(pool: Pool) -> Standing:
         _hourly_cost(list(instances.values())),
         ready=len(readings.utilization),
         utilization=readings.mean_utilization,
-        queue_depth=None if None in readings.depths else readings.known_depth,
+        queue_depth=readings.depth,
         machines=[
             Machine(
                 instances[member.instance_id],

@@ -163,7 +163,7 @@ class _Look:
         self.pool.samples.create(
             at=minute,
             utilization=readings.mean_utilization,
-            queue_depth=None if None in readings.depths else readings.known_depth,
+            queue_depth=readings.depth,
             ready=len(readings.utilization),
             machines=len(self.members),
             target_size=self.pool.target_size,

@@ -1,4 +1,4 @@
-"""How the queue and serving jobs stand now, for the pages and the API alike."""
+"""How the queue stands now, for the pages and the API alike."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,10 +6,9 @@ from datetime import datetime
 
 from django.db.models import prefetch_related_objects
 
-from training.models import Job, Quota, Run
+from training.models import Quota, Run
 from training.planning.off_peak import Peak
 from training.planning.planner import Planner
-from training.pools.members import DEPTH_LASTS
 from training.scheduling import queue, quotas
 from training.scheduling.queueing import Entry
 
@@ -58,9 +57,3 @@ def quotas_in_use() -> list[tuple[Quota, int]]:
     found = list(Quota.objects.select_related("team"))
     used = quotas.used() if found else {}
     return [(quota, used.get(quota.team_id, 0)) for quota in found]
-
-
-def queue_depth(job: Job, now: datetime) -> int | None:
-    """None once the autoscaler would no longer go by it."""
-    fresh = job.queue_depth_at and now - job.queue_depth_at <= DEPTH_LASTS
-    return job.queue_depth if fresh and not job.ended_at else None
