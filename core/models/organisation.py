@@ -60,6 +60,11 @@ class Organisation(models.Model):
     owner_tag_keys = ListField(default=_owner_keys, blank=True, spaces_separate=False)
     installation_id = models.UUIDField(default=uuid.uuid4, editable=False)
     watching_since = models.DateTimeField(default=timezone.now, editable=False)
+    cloud_paused_at = models.DateTimeField(
+        null=True,
+        editable=False,
+        help_text="While it is set, nothing is changed at AWS or on machines. A restore sets it.",
+    )
 
     class Meta:
         verbose_name_plural = "organisation"
