@@ -11,7 +11,6 @@ from django.utils import timezone
 
 from core import audit, leases, live
 from core.wakeups import wake
-from fleet import ssh
 from fleet.cloud import Cause, Cloud, CloudError, CommandResult, cloud_for
 from fleet.models import InstanceState, RemoteCommand
 from fleet.models.control import CommandStatus
@@ -117,6 +116,8 @@ def _fall_back() -> dict[str, Any]:
 
 
 def _over_ssh(lease: leases.Lease, command: RemoteCommand, cloud: Cloud) -> dict[str, Any]:
+    from fleet import ssh  # paramiko is slow to import, and most installs never need it
+
     if command.sent_at:
         return {"status": CommandStatus.UNKNOWN, "error": f"The worker stopped. {_NOT_REPEATED}"}
     instance = command.instance

@@ -5,8 +5,6 @@ from datetime import timedelta
 from functools import cache
 from typing import Any
 
-import boto3
-from botocore.config import Config
 from botocore.exceptions import NoCredentialsError
 from django.utils import timezone
 
@@ -20,6 +18,8 @@ def client(
     service: str, region: str, *, role_arn: str = "", external_id: str = "", once: bool = False
 ) -> Any:
     """`once` turns boto3's retries off, for a caller that must know of every call made."""
+    from botocore.config import Config  # slow to import, and most processes never call AWS
+
     key = (service, region, role_arn, external_id, once)
     known, made_at = _clients.get(key, (None, None))
     if known and timezone.now() - made_at < _CLIENT_LIFE:
@@ -50,6 +50,8 @@ def forget() -> None:
 
 @cache
 def _session() -> Any:
+    import boto3
+
     return boto3.Session()
 
 
