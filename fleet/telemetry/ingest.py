@@ -10,7 +10,15 @@ from django.utils import timezone
 
 from core.periods import DAY, HOUR, from_seconds, to_seconds
 from fleet import cost_facts
-from fleet.models import Host, HourRollup, MinuteRollup, SampleChunk, XidEvent
+from fleet.models import (
+    Host,
+    HourRollup,
+    Instance,
+    InstanceState,
+    MinuteRollup,
+    SampleChunk,
+    XidEvent,
+)
 from fleet.telemetry import latest, packing, rollups
 from fleet.telemetry.protocol import Report
 
@@ -107,9 +115,12 @@ def _roll_up(batch: list[tuple[Host, Report, packing.Columns]]) -> None:
     by_minute = {key: packing.unpack_summaries(row.data) for key, row in minute_rows.items()}
 
     busy = settings.GPULEDGER_BUSY_PERCENT
+    raw_from_ms = to_seconds(timezone.now() - settings.GPULEDGER_RAW_RETENTION) * 1000
     for host, report, columns in batch:
-        # Nothing is new in a resend, even one that comes after its raw samples have expired.
-        if rollups.count_activity(hours[host.pk], report.times, report.interval, columns, busy):
+        new = rollups.count_activity(hours[host.pk], report.times, report.interval, columns, busy)
+        # Its neighbours may have covered all its seconds. That marks it as a resend only if it is
+        # so old that its raw samples, which would have told, may have expired.
+        if new or report.times[-1] >= raw_from_ms:
             for minute, summaries in rollups.summarise_minutes(report.times, columns):
                 rollups.merge(by_minute[host.pk, minute], summaries)
                 rollups.merge(by_hour[host.pk, minute // HOUR * HOUR], summaries)
@@ -143,7 +154,10 @@ def _save(model: type[Rollup], rows: Iterable[Rollup], fields: list[str]) -> Non
 
 def _remeter_where_late(reports: dict[Host, list[Report]], now: datetime) -> None:
     on_time_from = max(to_seconds(now - _LATE), to_seconds(now) // DAY * DAY)
+    machines = Instance.objects.filter(pk__in=[host.instance_id for host in reports])
+    # These have no next regular pass.
+    ended = set(machines.exclude(state=InstanceState.RUNNING).values_list("pk", flat=True))
     for host, sent in reports.items():
         first = rollups.covered_seconds(sent[0].times[0], sent[0].interval).start
-        if host.instance_id and first < on_time_from:
+        if host.instance_id and (first < on_time_from or host.instance_id in ended):
             cost_facts.changed([host.instance_id], from_seconds(first))
