@@ -7,6 +7,10 @@ WEB = "web"
 STALE_AFTER = timedelta(seconds=30)
 
 
+def of_queue(queue: str) -> str:
+    return f"queue:{queue}"
+
+
 def beat(name: str, now: datetime) -> Heartbeat:
     heartbeat, _ = Heartbeat.objects.get_or_create(
         name=name, defaults={"at": now, "resumed_at": now}

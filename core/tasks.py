@@ -1,7 +1,8 @@
 from celery import shared_task
 from django.core.management import call_command
+from django.utils import timezone
 
-from core import leases, mail, notifications, webhooks
+from core import heartbeats, leases, mail, notifications, webhooks
 from core.models import WebhookMessage
 from core.wakeups import awake
 
@@ -26,6 +27,12 @@ def wake_due() -> None:
 def post_webhook(message_id: int) -> None:
     awake("core.post_webhook", message_id)
     webhooks.post(message_id)
+
+
+@shared_task(name="core.answer")
+def answer(queue: str) -> None:
+    """Sent to every queue, so that the status page knows which have a worker."""
+    heartbeats.beat(heartbeats.of_queue(queue), timezone.now())
 
 
 @shared_task(name="core.expire")

@@ -32,6 +32,7 @@ from fleet.api import (
     launches,
     quotes,
 )
+from gpuledger.status.api import StatusView
 from training.api import agents as job_agents
 from training.api import plans, pools, queue, recommendations, runs, uploads
 
@@ -111,6 +112,7 @@ urlpatterns = [
     path("waste/summary/", waste.WasteSummary.as_view(), name="waste-summary"),
     path("profile/", people.Profile.as_view(), name="profile"),
     path("attention/", notifications.Attention.as_view(), name="attention"),
+    path("status/", StatusView.as_view(), name="status"),
     path("fleet/health/", health.FleetHealth.as_view(), name="health"),
     path("quotes/", quotes.Quotes.as_view(), name="quotes"),
     path("estimates/", recommendations.Estimates.as_view(), name="estimates"),

@@ -70,6 +70,15 @@ _SECONDS_BETWEEN = {
     "training.expire_uploads": 3600,
     "training.expire_pool_records": 3600,
 }
+_ROLL_CALL = {
+    f"core.answer:{queue}": {
+        "task": "core.answer",
+        "args": [queue],
+        "schedule": 10,
+        "options": {"queue": queue, "expires": 30},
+    }
+    for queue in QUEUES
+}
 
 
 class Scheduler(beat.Scheduler):
@@ -111,7 +120,8 @@ def make_app(*, set_as_current: bool = False) -> Celery:
             "beat_schedule": {
                 task: {"task": task, "schedule": seconds, "options": {"expires": seconds * 3}}
                 for task, seconds in _SECONDS_BETWEEN.items()
-            },
+            }
+            | _ROLL_CALL,
         }
     )
     return app

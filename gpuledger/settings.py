@@ -112,6 +112,7 @@ TEMPLATES = [
                 "django.contrib.auth.context_processors.auth",
                 "django.contrib.messages.context_processors.messages",
                 "core.pages.context.site",
+                "gpuledger.status.pages.staleness",
             ],
         },
     }
@@ -265,6 +266,7 @@ SPECTACULAR_SETTINGS = {
         "RunMarket": "training.models.RunMarket",
         "RunKind": "training.models.RunKind",
         "MailStatus": "core.models.MailStatus",
+        "StatusState": "gpuledger.status.state.State",
     },
 }
 

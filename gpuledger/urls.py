@@ -7,11 +7,14 @@ from core.pages import auth
 from fleet.api import agents
 from gpuledger import overview
 from gpuledger.metrics.view import metrics
+from gpuledger.status import pages as status
 
 admin.site.unregister(Group)  # roles stand in for Django's groups
 
 urlpatterns = [
     path("", overview.overview, name="overview"),
+    path("status/", status.status, name="status"),
+    path("status/banner/", status.stale_banner, name="stale_banner"),
     path("", include("core.pages.urls")),
     path("", include("fleet.pages.urls")),
     path("", include("billing.pages.urls")),

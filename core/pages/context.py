@@ -2,10 +2,9 @@ from typing import Any
 
 from django.conf import settings
 from django.http import HttpRequest
-from django.utils import timezone
 from django.utils.functional import SimpleLazyObject
 
-from core import access, heartbeats
+from core import access
 from core.models import Organisation
 
 
@@ -16,12 +15,6 @@ def site(request: HttpRequest) -> dict[str, Any]:
         "organisation": SimpleLazyObject(Organisation.get),
         "simulated": settings.GPULEDGER_SIMULATED,
         "mail_configured": settings.GPULEDGER_MAIL_CONFIGURED,
-        "meter_stalled": _meter_stalled,
         # A refresh in another tab must not use up a message meant for this one.
         "is_refresh": "X-Live-Refresh" in request.headers,
     }
-
-
-def _meter_stalled() -> bool:
-    last = heartbeats.last_beat(heartbeats.METER) or Organisation.get().watching_since
-    return timezone.now() - last > heartbeats.STALE_AFTER

@@ -8,7 +8,7 @@
   const banner = document.getElementById("offline");
   const regions = () => [...document.querySelectorAll("[data-live]")];
   // A form is not fetched again. It may be the answer to a POST.
-  const isLive = regions().some((region) => region.id !== "stalled");
+  const isLive = regions().length > 0;
 
   let socket, heardAt, attempts = 0;
   let updatedAt = new Date(), fetchFailed = false, socketLost = false;
@@ -130,7 +130,7 @@
       if (data === "pong") return;
       const { topic } = JSON.parse(data);
       document.dispatchEvent(new CustomEvent("live-topic", { detail: topic }));
-      if (regions().some((region) => region.id !== "stalled" && region.dataset.live.includes(topic))) refreshSoon();
+      if (regions().some((region) => region.dataset.live.includes(topic))) refreshSoon();
     };
     socket.onclose = reconnect;
   }

@@ -94,7 +94,8 @@ TABLE = [
     (FINANCE, ADMIN, "api:reconciliations-list api:reconciliations-detail"),
     (FINANCE, ADMIN, "api:reconciliations-machines"),
     (USERS, USERS, "pools pool pool_kubernetes queue allocation_plan scheduling"),
-    (USERS, USERS, "api:allocation-plans"),
+    (USERS, USERS, "api:allocation-plans status stale_banner"),
+    (USERS, ADMIN, "api:status"),
     ({"API token"}, ANYONE, "metrics"),  # it takes no write, and says so to anyone
     (ADMIN, ADMIN, "new_pool new_host_pool edit_pool delete_pool"),
     (ADMIN, ADMIN, "edit_policy new_quota edit_quota delete_quota"),

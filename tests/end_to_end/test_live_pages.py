@@ -1,5 +1,8 @@
 """What the scripts on the pages promise."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 from playwright.sync_api import expect
 
@@ -131,3 +134,20 @@ def test_the_chosen_theme_recolours_charts_and_is_remembered(visitor):
     expect(label).not_to_have_css("fill", light)
     page.reload()
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+
+
+def test_the_stale_warning_comes_and_goes_on_a_form_and_in_the_admin_site(server, visitor):
+    def last_synced(when):
+        with closing(sqlite3.connect(server.home / "gpuledger.sqlite3", timeout=30)) as db, db:
+            db.execute("UPDATE fleet_regionsync SET synced_at = ?", [when])
+
+    # Neither is ever fetched again, and the admin site has no websocket.
+    pages = [visitor.open("/budgets/new/"), visitor.open("/admin/")]
+    with without_reload(*pages):
+        server.api.post("cloud-accounts/", name="unreachable", regions=["us-east-1"])
+        last_synced("2020-01-02 03:04:00")
+        for page in pages:
+            expect(page.locator("#stale")).to_contain_text("stale since 2 Jan 2020, 03:04 UTC")
+        last_synced("2100-01-01 00:00:00")
+        for page in pages:
+            expect(page.locator("#stale")).to_be_empty()

@@ -1,0 +1,11 @@
+from django.apps import AppConfig
+
+
+class GpuLedgerConfig(AppConfig):
+    name = "gpuledger"
+
+    def ready(self) -> None:
+        from core import attention
+        from gpuledger.status import queues
+
+        attention.register(queues.without_a_worker)
