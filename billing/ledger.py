@@ -46,7 +46,7 @@ def replace(old: QuerySet[LedgerRow], new: Sequence[LedgerRow]) -> None:
         for posting in Posting.objects.filter(live=True, day__in={row[0] for row in after}):
             _cover(posting, LedgerRow.every.filter(instance__in=instances))
     post_again(Posting.objects.filter(day__in=changed))
-    _summarise(changed)
+    summarise(changed)
     live.publish("spend")
 
 
@@ -68,7 +68,7 @@ def switch(postings: Sequence[Posting]) -> None:
     LedgerRow.every.filter(billed=False, day__in=days, counts=False).update(counts=True)
     for posting in postings:
         _cover(posting, LedgerRow.every.all())
-    _summarise(days)
+    summarise(days)
     update_costs_to_date(LedgerRow.every.filter(day__in=days).values_list("instance", flat=True))
     live.publish("spend")
     live.publish("instances")
@@ -95,7 +95,7 @@ def update_costs_to_date(instances: Iterable[int | None]) -> None:
     costs.filter(~Exists(rows), settled_micros=None).update(settled_micros=0)
 
 
-def _summarise(days: Iterable[date]) -> None:
+def summarise(days: Iterable[date]) -> None:
     if not (days := sorted(days)):
         return
     closed = LedgerRow.objects.filter(day__in=days, accrues_from=None)
