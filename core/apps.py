@@ -7,9 +7,10 @@ class CoreConfig(AppConfig):
     verbose_name = "People and mail"
 
     def ready(self) -> None:
-        from core import attention, mail, webhooks
+        from core import attention, mail, pause, webhooks
 
         attention.register(mail.undelivered)
+        attention.register(pause.reminder)
         attention.register(webhooks.failing)
         # Web processes wake tasks by name, so they must know them too.
         autodiscover_modules("tasks")

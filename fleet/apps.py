@@ -5,11 +5,13 @@ class FleetConfig(AppConfig):
     name = "fleet"
 
     def ready(self) -> None:
-        from core import attention
-        from fleet import admission, control, problems
-        from fleet.launching import budgeting
+        from core import attention, pause
+        from fleet import admission, commands, control, problems
+        from fleet.launching import budgeting, requests
 
         for source in problems.SOURCES:
             attention.register(source)
         admission.on_reconsider(control.hasten_held)
         admission.on_reconsider(budgeting.hasten_held)
+        for waiting in (commands, control, requests):
+            pause.on_resume(waiting.discount_pause)

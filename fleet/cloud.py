@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
 from enum import StrEnum
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from django.conf import settings
 from django.utils.module_loading import import_string
+
+from core import pause
 
 if TYPE_CHECKING:
     from fleet.models import CloudAccount
@@ -197,6 +199,26 @@ class Cloud(Protocol):
     def delete_event(self, queue_url: str, receipt: str) -> None: ...
 
 
+# Receiving events is not among them: it hides those from any other installation on the queue.
+_ONLY_READ = {
+    *("is_real", "account_id", "instances", "instance_types", "volumes", "subnet_zones", "image"),
+    *("on_demand_prices", "spot_prices", "disk_prices"),
+    *("launched_with", "command_sent_with", "command_result", "host_keys"),
+}
+
+
+class _Pausable:
+    """Refuses every other call during a pause, even one that began a moment ago."""
+
+    def __init__(self, cloud: Cloud) -> None:
+        self._cloud = cloud
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _ONLY_READ and pause.is_on():
+            # Like throttling, it has certainly had no effect, and is worth trying again.
+            raise CloudError(pause.PAUSED, Cause.THROTTLED)
+        return getattr(self._cloud, name)
+
+
 def cloud_for(account: "CloudAccount", region: str) -> Cloud:
-    cloud: Cloud = import_string(settings.GPULEDGER_CLOUD)(account, region)
-    return cloud
+    return cast(Cloud, _Pausable(import_string(settings.GPULEDGER_CLOUD)(account, region)))

@@ -9,7 +9,7 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.utils import timezone
 
-from core import audit, leases, live
+from core import audit, leases, live, pause
 from core.wakeups import wake
 from fleet.cloud import Cause, Cloud, CloudError, CommandResult, cloud_for
 from fleet.models import InstanceState, RemoteCommand
@@ -34,10 +34,17 @@ def request(command: RemoteCommand, *, actor: audit.Actor) -> None:
     instance.account.check_operable(instance.region)
     if instance.state != InstanceState.RUNNING:
         raise ValidationError(f"{instance} is not running.")
+    pause.check()
     command.command = command.command.replace("\r\n", "\n")  # as browsers send it
     command.requested_by = str(actor or "system")
     audit.save(command, actor=actor)
     wake("fleet.advance_command", command.pk)
+
+
+def discount_pause(length: timedelta) -> None:
+    """Or a command would lapse for having waited."""
+    unsent = RemoteCommand.objects.filter(sent_at=None).exclude(due_at=None)
+    unsent.update(requested_at=pause.later_by("requested_at", length))
 
 
 def advance(command_id: int) -> None:
@@ -45,6 +52,9 @@ def advance(command_id: int) -> None:
     length = leases.USUAL_LENGTH + timedelta(seconds=row.timeout_s if row else 0)
     lease = leases.take(RemoteCommand, command_id, length)
     if not lease or not (command := lease.row.select_related("instance__account").first()):
+        return
+    if not command.sent_at and pause.is_on():
+        lease.again_in(pause.LOOK_AGAIN_S)
         return
     account = command.instance.account
     assert account
@@ -125,6 +135,8 @@ def _over_ssh(lease: leases.Lease, command: RemoteCommand, cloud: Cloud) -> dict
         host_keys = cloud.host_keys(instance.provider_id)
     except CloudError:
         host_keys = []  # the known-hosts file may still have it
+    if pause.is_on():  # SSH does not pass through `cloud`, which would refuse
+        return {}
     _mark_sent(lease)
     reasons = []
     for address in filter(None, (instance.private_address, instance.public_address)):

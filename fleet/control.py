@@ -6,7 +6,7 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.utils import timezone
 
-from core import access, audit, leases, live, locks
+from core import access, audit, leases, live, locks, pause
 from core.wakeups import wake
 from fleet import admission
 from fleet.admission import Ask, RequestKind, Verdict
@@ -38,7 +38,8 @@ _GIVE_UP_TERMINATING_AFTER = timedelta(days=1)
 
 
 def possible(instance: Instance) -> list[str]:
-    return [kind for kind in Kind.values if not _obstacle(instance, kind)]
+    kinds = [kind for kind in Kind.values if not _obstacle(instance, kind)]
+    return [] if kinds and pause.is_on() else kinds
 
 
 def _obstacle(instance: Instance, kind: str) -> str:
@@ -66,6 +67,7 @@ def request(instance: Instance, kind: str, *, actor: audit.Actor, reason: str = 
         return  # asking twice is harmless
     if obstacle := _obstacle(instance, kind):
         raise ValidationError(obstacle)
+    pause.check()
     by, held = str(actor or "system"), ""
     if kind == Kind.START:
         held = admission.gate().admit(_ask_to_start(instance, by), was_held=False).message
@@ -102,6 +104,12 @@ def hasten_held() -> None:
         wake("fleet.advance_action", action_id)
 
 
+def discount_pause(length: timedelta) -> None:
+    """Or a request would lapse for having waited."""
+    pending = InstanceAction.objects.filter(status=Status.PENDING)
+    pending.update(requested_at=pause.later_by("requested_at", length))
+
+
 @transaction.atomic
 def withdraw(instance: Instance, *, actor: audit.Actor) -> None:
     """Stop retrying a request that AWS has not accepted."""
@@ -130,6 +138,9 @@ def _queue(instance: Instance, kind: str, by: str, reason: str, **fields: object
 def advance(action_id: int) -> None:
     lease = leases.take(InstanceAction, action_id)
     if not lease or not (action := lease.row.select_related("instance__account").first()):
+        return
+    if pause.is_on():
+        lease.again_in(pause.LOOK_AGAIN_S)
         return
     if action.kind == Kind.START and not action.accepted_at and _is_kept_back(lease, action):
         return

@@ -7,7 +7,7 @@ from datetime import timedelta
 from django.db import transaction
 from django.utils import timezone
 
-from core import leases, live, locks
+from core import leases, live, locks, pause
 from core.wakeups import wake
 from fleet import cost_facts, interruptions
 from fleet.cloud import CloudError, Event, cloud_for
@@ -23,6 +23,9 @@ _NOT_RUNNING = ("stopping", "stopped", "shutting-down", "terminated")
 def read_queue(queue_id: int) -> None:
     lease = leases.take(EventQueue, queue_id, timedelta(seconds=45))
     if not lease or not (queue := lease.row.select_related("account").first()):
+        return
+    if pause.is_on():
+        lease.again_in(pause.LOOK_AGAIN_S)
         return
     account, url = queue.account, queue.account.event_queue_url
     named = re.search(r"sqs[.\w-]*?\.([a-z]+(?:-[a-z]+)+-\d+)\.", url)

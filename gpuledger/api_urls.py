@@ -100,6 +100,8 @@ app_name = "api"
 urlpatterns = [
     *router.urls,
     path("organisation/", organisation.OrganisationView.as_view(), name="organisation"),
+    path("organisation/pause/", organisation.PauseCloud.as_view(), name="pause_cloud"),
+    path("organisation/resume/", organisation.ResumeCloud.as_view(), name="resume_cloud"),
     path("spend/summary/", spend.Summary.as_view(), name="summary"),
     path("spend/ledger/", spend.Ledger.as_view(), name="ledger"),
     path("spend/unassigned/", assigning.Unassigned.as_view(), name="unassigned"),

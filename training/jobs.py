@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from django.db import transaction
 from django.utils import timezone
 
-from core import live
+from core import live, pause
 from core.periods import from_seconds
 from core.wakeups import wake
 from fleet.models import Host, HostStatus
@@ -20,10 +20,19 @@ _HEARD_EVERY = timedelta(seconds=8)
 _SUPERSEDED = "superseded"
 
 
+class NoOrdersError(Exception):
+    """Any answer would end a job, because an agent kills those that the answer leaves out."""
+
+
 def answer(host: Host, poll: Poll) -> Orders:
-    if host.status != HostStatus.ATTACHED:
+    now, paused = timezone.now(), pause.is_on()
+    attached = host.status == HostStatus.ATTACHED
+    if paused and poll.jobs and not (attached and _are_expected(host, poll.jobs)):
+        if attached:
+            _hear(host, poll.address, now)
+        raise NoOrdersError
+    if not attached:
         return Orders([])
-    now = timezone.now()
     reported = {status.id: status for status in poll.jobs}
     skew = now - from_seconds(poll.time / 1000)
     orders = []
@@ -31,13 +40,21 @@ def answer(host: Host, poll: Poll) -> Orders:
         "pk", "attempt__run", "key"
     ):
         with transaction.atomic():
-            if order := _Exchange(job_id, run_id, now, skew).make(reported.pop(key, None)):
+            exchange = _Exchange(job_id, run_id, now, skew)
+            if order := exchange.make(reported.pop(key, None), paused=paused):
                 orders.append(order)
     if reported:
         _note_superseded(host, list(reported))
     # Last, so that nobody takes it for stalled between hearing the host and storing its steps.
     _hear(host, poll.address, now)
     return Orders(orders)
+
+
+def _are_expected(host: Host, reported: list[JobStatus]) -> bool:
+    """A restored installation knows nothing of the jobs that began after its backup."""
+    known = host.jobs.filter(key__in=[status.id for status in reported])
+    ends = dict(known.values_list("key", "ended_at"))
+    return all(status.id in ends and (status.exit or not ends[status.id]) for status in reported)
 
 
 def _hear(host: Host, address: str, now: datetime) -> None:
@@ -66,7 +83,8 @@ class _Exchange:
         self.job.attempt.run = self.run
         self.now, self.skew = now, skew
 
-    def make(self, status: JobStatus | None) -> Order | None:
+    def make(self, status: JobStatus | None, *, paused: bool) -> Order | None:
+        """During a pause, it neither starts a job nor stops one."""
         job, spec = self.job, None
         if job.ended_at:
             return None
@@ -78,7 +96,7 @@ class _Exchange:
             self._end("lost", "Its agent no longer knows of it.")
         elif job.attempt.want != "run":
             self._end("stopped")
-        else:
+        elif not paused:
             spec = self._offer()
         if self._standing() != before:
             lifecycle.hasten(self.run)
@@ -91,7 +109,7 @@ class _Exchange:
         if job.ended_at or not (job.accepted or spec):
             return None
         left = ((self.run.deadline or self.now) - self.now).total_seconds()
-        want = job.attempt.want
+        want = "run" if paused else job.attempt.want
         return Order(job.key, want, max(0, left), job.log_offset, job.events_offset, spec)  # type: ignore[arg-type]
 
     def _standing(self) -> tuple[object, ...]:

@@ -8,7 +8,7 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.utils import timezone
 
-from core import access, audit, live, locks, teams
+from core import access, audit, live, locks, pause, teams
 from core.models import User
 from fleet import specs
 from fleet.launching import requests
@@ -164,7 +164,8 @@ def submit(run: Run, secret_values: Mapping[str, str], *, actor: User) -> Run:
     warnings = previews.warnings_for(run, actor)
     run.purpose = teams.purpose_named(run.purpose)
     secrets.seal(run, secret_values)
-    run.waiting_since, run.reason = timezone.now(), "Looking for a place."
+    run.waiting_since = timezone.now()
+    run.reason = pause.PAUSED if pause.is_on() else "Looking for a place."
     audit.save(run, actor=actor, also={"secrets": (None, run.secret_names)})
     # The random part keeps two installations that share a bucket apart.
     folder = f"run-{run.pk}-{token_hex(4)}"
@@ -220,11 +221,13 @@ def cancel(run: Run, *, save: bool = True, actor: audit.Actor) -> None:
         raise ValidationError(f"{run} has already {run.state}.")
     if run.ended or (run.stop and (save or not run.stop_saves)):
         return
+    if attempt := run.attempts.filter(ended_at=None).first():
+        pause.check()
     run.stop, run.stop_saves = run.stop or Run.Stop.CANCELLED, save
     run.save(update_fields=["stop", "stop_saves"])
     audit.record(actor, "cancelled", run, {"saves first": (None, save)})
     lifecycle.note(run, f"{actor or 'The system'} asked it to stop{'' if save else ' at once'}.")
-    if attempt := run.attempts.filter(ended_at=None).first():
+    if attempt:
         watching.watch(run, attempt, timezone.now())
         lifecycle.hasten(run)
     else:

@@ -1,5 +1,6 @@
 from celery import shared_task
 
+from core import pause
 from core.wakeups import awake, wake
 from training import uploads
 from training.pools import tending
@@ -9,7 +10,7 @@ from training.scheduling import scheduler
 @shared_task(name="training.schedule")
 def schedule() -> None:
     awake("training.schedule")
-    if scheduler.run_once():
+    if not pause.is_on() and scheduler.run_once():
         wake("training.schedule")
 
 

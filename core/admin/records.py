@@ -1,15 +1,27 @@
 from django.contrib import admin
 from django.http import HttpRequest
 
-from core import mail
+from core import audit, mail, pause
 from core.admin.base import EditableAdmin, ReadOnlyAdmin, service_action
 from core.models import AuditEntry, Heartbeat, Mail, Organisation, Purpose
+
+
+def pause_cloud(_: Organisation, *, actor: audit.Actor) -> None:
+    pause.pause(actor=actor)
+
+
+def resume_cloud(_: Organisation, *, actor: audit.Actor) -> None:
+    pause.resume(actor=actor)
 
 
 @admin.register(Organisation)
 class OrganisationAdmin(EditableAdmin):
     fields = ["name", "time_zone", "team_tag_keys", "purpose_tag_keys", "owner_tag_keys"]
-    list_display = ["name", "installation_id", "watching_since"]
+    list_display = ["name", "installation_id", "watching_since", "cloud_paused_at"]
+    actions = [
+        service_action("Pause cloud actions", pause_cloud),
+        service_action("Resume cloud actions", resume_cloud),
+    ]
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False

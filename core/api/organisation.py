@@ -5,8 +5,9 @@ from rest_framework import generics, serializers
 from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
+from rest_framework.views import APIView
 
-from core import audit, mail
+from core import audit, mail, pause
 from core.access import Can
 from core.api.base import Resource, Serializer, Strict
 from core.api.parsers import PARSERS
@@ -23,7 +24,7 @@ class OrganisationSerializer(Serializer):
     class Meta:
         model = Organisation
         fields = ["id", "name", "team_tag_keys", "purpose_tag_keys", "owner_tag_keys"]
-        fields += ["time_zone", "installation_id", "watching_since"]
+        fields += ["time_zone", "installation_id", "watching_since", "cloud_paused_at"]
 
 
 class OrganisationView(generics.RetrieveUpdateAPIView[Organisation]):
@@ -38,6 +39,24 @@ class OrganisationView(generics.RetrieveUpdateAPIView[Organisation]):
         for name, value in serializer.validated_data.items():
             setattr(serializer.instance, name, value)
         audit.save(serializer.instance, actor=cast(User, self.request.user))
+
+
+class PauseCloud(APIView):
+    """Change nothing at AWS or on machines until an admin resumes. Asking twice is harmless."""
+
+    @extend_schema(request=None, responses=OrganisationSerializer)
+    def post(self, request: Request) -> Response:
+        pause.pause(actor=cast(User, request.user))
+        return Response(OrganisationSerializer(Organisation.get()).data)
+
+
+class ResumeCloud(APIView):
+    """End a pause, such as the one that a restore begins. Asking twice is harmless."""
+
+    @extend_schema(request=None, responses=OrganisationSerializer)
+    def post(self, request: Request) -> Response:
+        pause.resume(actor=cast(User, request.user))
+        return Response(OrganisationSerializer(Organisation.get()).data)
 
 
 class AuditEntrySerializer(Serializer):

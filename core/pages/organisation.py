@@ -12,10 +12,10 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 
-from core import access, audit, mail
+from core import access, audit, mail, pause
 from core.access import Can
 from core.models import AuditEntry, Mail, Organisation
-from core.pages.base import Form, Request, done, form_page, page_of, requires
+from core.pages.base import Form, Request, confirm_page, done, form_page, page_of, requires
 
 
 @requires(Can.READ)
@@ -68,6 +68,36 @@ def general(request: Request) -> HttpResponse:
         template="settings/general.html",
         context={"server": server, "time_zones": _zones_offered()},
         instance=Organisation.get(),
+    )
+
+
+@requires(Can.ADMINISTER)
+def pause_cloud(request: Request) -> HttpResponse:
+    return confirm_page(
+        request,
+        lambda: pause.pause(actor=request.user),
+        title="Pause cloud actions?",
+        consequence="No machine is launched, started, stopped or given a command, and no run is "
+        "placed or stopped. Jobs that are running carry on, and machines keep billing.",
+        submit="Pause",
+        outcome="Paused. Requests that were under way wait until you resume.",
+        back=reverse("general"),
+    )
+
+
+@requires(Can.ADMINISTER)
+def resume_cloud(request: Request) -> HttpResponse:
+    return confirm_page(
+        request,
+        lambda: pause.resume(actor=request.user),
+        title="Resume cloud actions?",
+        consequence="Waiting requests go ahead, and runs, pools and idle rules act again. If this "
+        "installation was restored, stop the original first, or both will launch and end the same "
+        "machines. Jobs that began after the backup are then ended.",
+        submit="Resume",
+        outcome="Cloud actions have resumed.",
+        back=reverse("general"),
+        danger=False,
     )
 
 

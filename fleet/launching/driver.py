@@ -12,7 +12,7 @@ from datetime import timedelta
 from django.core.exceptions import ValidationError
 from django.utils import timezone
 
-from core import leases, live, locks
+from core import leases, live, locks, pause
 from fleet import admission, claims, quotes, specs
 from fleet.cloud import (
     ATTEMPT_TAG,
@@ -56,15 +56,15 @@ def advance(launch_id: int) -> None:
     if not (lease := leases.take(Launch, launch_id)):
         return
     try:
-        while (pause := _Step(lease).take()) == _NOW:
+        while (wait := _Step(lease).take()) == _NOW:
             live.publish("instances")
     except leases.LeaseLostError:
         return
-    if pause == _NEVER:
+    if wait == _NEVER:
         lease.release(due_at=None)
     else:
         cancelled_meanwhile = lease.row.exclude(cancelled_at=None).exists()
-        lease.again_in(min(pause, _SOON_S) if cancelled_meanwhile else pause)
+        lease.again_in(min(wait, _SOON_S) if cancelled_meanwhile else wait)
     live.publish("instances")
 
 
@@ -81,6 +81,8 @@ class _Step:
 
     def take(self) -> float:
         launch = self.launch
+        if pause.is_on():
+            return pause.LOOK_AGAIN_S
         if launch.state == LaunchState.HELD:
             return self._ask_again()
         if launch.state != LaunchState.LAUNCHING:

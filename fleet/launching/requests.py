@@ -1,20 +1,22 @@
 """Accepting and cancelling launches, and saving the profiles that they use."""
 
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 
 from django.conf import settings
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.db import transaction
+from django.db.models import F
 from django.utils import timezone
 
-from core import access, audit, live, locks, teams
+from core import access, audit, live, locks, pause, teams
 from core.models import Organisation, Team, User
 from core.money import format_usd
 from core.wakeups import wake
 from fleet import admission, quotes, specs
 from fleet.cloud import INSTALLATION_TAG, cloud_for
 from fleet.launching import budgeting, preview
-from fleet.models import Launch, LaunchProfile, LaunchState, Market
+from fleet.models import EnrollmentToken, Launch, LaunchAttempt, LaunchProfile, LaunchState, Market
 
 # By model and memory. For other GPUs, only the profile's size is checked.
 _MIG_PROFILES = {
@@ -142,6 +144,7 @@ def submit_managed(
 
 
 def _store(launch: Launch, actor: audit.Actor) -> None:
+    pause.check()
     launch.purpose = teams.purpose_named(launch.purpose)
     launch.plan |= {name: getattr(launch.profile, name) for name in _PROFILE_FIELDS}
     launch.plan |= {"tags": _tags(launch), "url": settings.GPULEDGER_URL}
@@ -161,6 +164,15 @@ def _tags(launch: Launch) -> dict[str, str]:
         if keys and value:
             tags[keys[0]] = str(value)
     return tags | {INSTALLATION_TAG: str(organisation.installation_id)}
+
+
+def discount_pause(length: timedelta) -> None:
+    """Or a launch would lapse for having waited. Machines that ran meanwhile used their time."""
+    waiting = Launch.objects.filter(state=LaunchState.LAUNCHING)
+    waiting.update(admitted_at=pause.later_by("admitted_at", length))
+    no_machine_yet = waiting.exclude(attempts__outcome=LaunchAttempt.Outcome.LAUNCHED)
+    no_machine_yet.update(ends_at=F("ends_at") + length)
+    EnrollmentToken.objects.filter(launch__in=waiting).update(expires_at=F("expires_at") + length)
 
 
 @transaction.atomic

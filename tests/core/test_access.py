@@ -42,6 +42,7 @@ TABLE = [
     (FINANCE, FINANCE, "new_usage edit_usage delete_usage new_balance edit_balance delete_balance"),
     (FINANCE, FINANCE, "new_rate machine_rate new_discount assign follow_tags"),
     (ADMIN, ADMIN, "general audit_log admin_login admin_password_change"),
+    (ADMIN, ADMIN, "pause_cloud resume_cloud api:pause_cloud api:resume_cloud"),
     (ADMIN, ADMIN, "users edit_user reset_link invite revoke_invitation"),
     (ADMIN, ADMIN, "new_team edit_team delete_team"),
     (ADMIN, ADMIN, "new_account edit_account sync_account disconnect_account"),

@@ -3,7 +3,7 @@
 from typing import cast
 
 import msgspec
-from django.http import HttpResponse
+from django.http import HttpResponse, JsonResponse
 from rest_framework import exceptions
 from rest_framework.request import Request
 
@@ -16,7 +16,11 @@ from training.protocol import Poll
 
 class Jobs(HostView):
     def post(self, request: Request) -> HttpResponse:
-        orders = jobs.answer(cast(Host, request.auth), read_message(request, Poll))
+        try:
+            orders = jobs.answer(cast(Host, request.auth), read_message(request, Poll))
+        except jobs.NoOrdersError:
+            detail = "Cloud actions are paused, and this host has a job that is not expected here."
+            return JsonResponse({"detail": detail}, status=503)
         return HttpResponse(msgspec.json.encode(orders), "application/json")
 
 

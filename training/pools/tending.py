@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from django.db import InterfaceError, OperationalError, transaction
 from django.utils import timezone
 
-from core import live
+from core import live, pause
 from core.wakeups import wake
 from fleet import quotes
 from fleet.launching import sweep
@@ -29,6 +29,8 @@ _STATE += ["held_since", "declined_at", "unread_since"]
 
 
 def tend_due() -> None:
+    if pause.is_on():
+        return
     for pool_id in Pool.objects.filter(due_at__lte=timezone.now()).values_list("pk", flat=True):
         try:
             tend(pool_id)

@@ -10,7 +10,7 @@ from django.db.models import Max, Q, QuerySet
 
 from billing.waste.idle import scope
 from billing.waste.idle.verdicts import Condition
-from core import heartbeats
+from core import heartbeats, pause
 from core.periods import from_seconds, to_seconds
 from fleet.models import (
     Allocation,
@@ -59,6 +59,7 @@ def conditions(
 class _Survey:
     def __init__(self, machines: Sequence[Instance], earliest: datetime, now: datetime) -> None:
         self.earliest, self.now, self.up_for = earliest, now, heartbeats.up_for(now)
+        self._paused = pause.is_on()
         ids = [machine.pk for machine in machines]
         # Before the GPUs, so that a report is either still here or already in their readings.
         waiting = InboxItem.objects.filter(
@@ -83,6 +84,8 @@ class _Survey:
     def doubt(self, machine: Instance) -> str:
         if self._exemption(machine):
             return ""
+        if self._paused:
+            return "Rules wait while cloud actions are paused."
         if self.up_for < SETTLES_IN:
             return "Rules wait for a few minutes after GPU Ledger starts."
         if machine.pk in self._unread:
