@@ -13,7 +13,8 @@ from urllib.parse import SplitResult, urlsplit
 from django.core.exceptions import ImproperlyConfigured
 
 LOOPBACK_NAMES = ["localhost", "127.0.0.1", "[::1]"]
-_KEYS = ("GPULEDGER_SECRET_KEY", "GPULEDGER_RUN_SECRETS_KEY")
+# Each key's variable, and its file in the data folder for when that is not set.
+KEY_FILES = {"GPULEDGER_SECRET_KEY": "secret_key", "GPULEDGER_RUN_SECRETS_KEY": "run_secrets_key"}
 _LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 
 
@@ -128,7 +129,7 @@ def isolate_demo() -> None:
     """Cut this process off from real data and from AWS."""
     os.environ["GPULEDGER_HOME"] = str(prepare_data_folder() / "demo")
     for name in list(os.environ):
-        if name in ("DATABASE_URL", "REDIS_URL", *_KEYS) or name.startswith("AWS_"):
+        if name in ("DATABASE_URL", "REDIS_URL", *KEY_FILES) or name.startswith("AWS_"):
             del os.environ[name]
     os.environ |= {
         "DJANGO_SETTINGS_MODULE": "gpuledger.settings_demo",

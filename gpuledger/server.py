@@ -22,6 +22,7 @@ from django.utils import timezone
 
 from core import heartbeats, leases
 from gpuledger import embedded
+from gpuledger.backup import keys
 
 _MIGRATION_LOCK = 7_166_533
 
@@ -39,31 +40,39 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def claim_data_folder() -> None:
-    """Embedded servers cannot hear each other's updates, so only one may use a folder."""
-    held_until_exit = os.open(settings.GPULEDGER_HOME / "serve.lock", os.O_CREAT | os.O_RDWR, 0o600)
+def claim_data_folder() -> int:
+    """Embedded servers cannot hear each other's updates, so only one may use a folder.
+
+    The claim lasts until the process ends, or the descriptor that is returned is closed.
+    """
+    claim = os.open(settings.GPULEDGER_HOME / "serve.lock", os.O_CREAT | os.O_RDWR, 0o600)
     try:
-        fcntl.flock(held_until_exit, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
+        os.close(claim)
         raise CommandError(
             f"Another GPU Ledger is serving from {settings.GPULEDGER_HOME}. "
             "Stop it, or set GPULEDGER_HOME to another folder."
         ) from None
+    return claim
 
 
 def migrate() -> None:
     try:
-        with _one_migration_at_a_time():
+        with one_migration_at_a_time():
             # With nothing to apply, Django's command would still build every model again.
             executor = MigrationExecutor(connection)
             if executor.migration_plan(executor.loader.graph.leaf_nodes()):
                 call_command("migrate", verbosity=0, interactive=False)
     except (DatabaseError, OSError) as error:
         raise CommandError(f"Cannot use the database: {error}") from error
+    # It may have waited for a restore just now.
+    if keys.have_changed():
+        raise CommandError("A restore has replaced the keys since this started. Start it again.")
 
 
 @contextmanager
-def _one_migration_at_a_time() -> Iterator[None]:
+def one_migration_at_a_time() -> Iterator[None]:
     if connection.vendor == "postgresql":
         with connection.cursor() as cursor:
             cursor.execute("SELECT pg_advisory_lock(%s)", [_MIGRATION_LOCK])

@@ -1,0 +1,1 @@
+"""A whole installation as one file, which restores into either database."""

@@ -1,0 +1,168 @@
+"""The backup file. Every later release must read format 1: add a format, never change one.
+
+It is a ZIP, which gives each member a checksum:
+
+    gpuledger-backup   the format's number. It comes first, so that a cut-off file is still known
+    tables/NAME        batches, each a 4-byte length and then a MessagePack list of rows
+    manifest.json      a `Manifest`
+"""
+
+import os
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+FORMAT = 1
+Rows = Sequence[Sequence[Any]]
+
+_MARK, _MANIFEST = "gpuledger-backup", "manifest.json"
+_FIRST_NAME_AT = 30  # the length of a ZIP's first header
+# All that zipfile and msgspec raise for bytes that are not what they should be.
+_UNREADABLE = (
+    *(zipfile.BadZipFile, zlib.error, msgspec.DecodeError),
+    *(EOFError, KeyError, NotImplementedError, OSError, RuntimeError, ValueError),
+)
+
+
+class BackupError(Exception):
+    """The message is for people, and names the cause."""
+
+
+class Table(msgspec.Struct):
+    columns: list[str]
+    rows: int
+    last_id: int
+    """The highest that it ever gave out, so that none is given twice."""
+
+
+class Manifest(msgspec.Struct):
+    release: str
+    made_at: datetime
+    migrations: list[tuple[str, str]]
+    keys: dict[str, str]
+    tables: dict[str, Table]
+
+    @property
+    def rows(self) -> int:
+        return sum(table.rows for table in self.tables.values())
+
+
+class Writer:
+    def __init__(self, members: zipfile.ZipFile) -> None:
+        self._members = members
+        members.writestr(_MARK, str(FORMAT))
+
+    def add_table(self, name: str, batches: Iterable[Rows]) -> int:
+        """Returns how many rows it has."""
+        rows = 0
+        with self._members.open(f"tables/{name}", "w", force_zip64=True) as member:
+            for batch in batches:
+                packed = msgspec.msgpack.encode(batch)
+                member.write(len(packed).to_bytes(4, "big"))
+                member.write(packed)
+                rows += len(batch)
+        return rows
+
+    def finish(self, manifest: Manifest) -> None:
+        self._members.writestr(_MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Writer]:
+    """The file appears whole or not at all, and only its owner can read it."""
+    try:
+        if path.exists() and not (path.is_file() and _is_marked(path)):
+            raise BackupError(f"{path} exists, and is not a backup. Name another file.")
+        path = path.resolve()
+        handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".part")
+        try:
+            with os.fdopen(handle, "wb") as file:
+                # Most of a large backup is packed samples, which more effort would not shrink.
+                with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as members:
+                    yield Writer(members)
+                file.flush()
+                os.fsync(file.fileno())
+            Path(draft).replace(path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        sync_folder(path.parent)
+    except OSError as error:
+        raise BackupError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def sync_folder(folder: Path) -> None:
+    """Or a power cut could undo a rename."""
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+class Reader:
+    """Opening it checks every byte."""
+
+    def __init__(self, path: Path, members: zipfile.ZipFile) -> None:
+        self.path, self._members = path, members
+        with self._as_damage():
+            if (number := int(members.read(_MARK))) > FORMAT:
+                raise BackupError(
+                    f"{path} has format {number}, from a newer release. Upgrade GPU Ledger first."
+                )
+            if bad := members.testzip():
+                raise self.damaged(f"the checksum of {bad} is wrong")
+            self.manifest = msgspec.json.decode(members.read(_MANIFEST), type=Manifest)
+
+    def batches(self, name: str) -> Iterator[Rows]:
+        table, rows = self.manifest.tables[name], 0
+        with self._as_damage(), self._members.open(f"tables/{name}") as member:
+            while length := int.from_bytes(member.read(4), "big"):
+                batch = msgspec.msgpack.decode(member.read(length), type=list[list[Any]])
+                rows += len(batch)
+                yield batch
+        if rows != table.rows:
+            raise self.damaged(f"{name} has {rows:,} of its {table.rows:,} rows")
+
+    def damaged(self, how: str) -> BackupError:
+        return BackupError(f"{self.path} is damaged: {how}. Use another copy.")
+
+    @contextmanager
+    def _as_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except _UNREADABLE as error:
+            raise self.damaged(f"part of it cannot be read ({error})") from error
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[Reader]:
+    try:
+        if path.exists() and not path.is_file():
+            raise BackupError(f"{path} is not a file. Name one that `gpuledger backup` wrote.")
+        marked = _is_marked(path)
+    except OSError as error:
+        raise BackupError(f"Cannot read {path}: {error.strerror}.") from error
+    if not marked:
+        what = "is not a backup" if path.stat().st_size else "is empty"
+        raise BackupError(f"{path} {what}. Name a file just as `gpuledger backup` wrote it.")
+    try:
+        members = zipfile.ZipFile(path)
+    except _UNREADABLE as error:
+        raise BackupError(
+            f"{path} is cut short, or damaged at its end. Use another copy."
+        ) from error
+    with members:
+        yield Reader(path, members)
+
+
+def _is_marked(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(_FIRST_NAME_AT)
+        return file.read(len(_MARK)) == _MARK.encode()

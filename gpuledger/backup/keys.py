@@ -1,0 +1,71 @@
+"""The installation's two keys, which live in the environment or in the data folder."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from django.conf import settings
+from django.utils import timezone
+
+from gpuledger.backup.archive import BackupError, sync_folder
+from gpuledger.environment import KEY_FILES
+
+
+def in_use() -> dict[str, str]:
+    """By the name of each one's variable."""
+    return {
+        "GPULEDGER_SECRET_KEY": settings.SECRET_KEY,
+        "GPULEDGER_RUN_SECRETS_KEY": settings.GPULEDGER_RUN_SECRETS_KEY,
+    }
+
+
+def source(variable: str) -> str:
+    return f"${variable}" if os.environ.get(variable) else str(_path(variable))
+
+
+def _path(variable: str) -> Path:
+    return Path(settings.GPULEDGER_HOME, KEY_FILES[variable])
+
+
+def have_changed() -> bool:
+    """Since this process read them."""
+    in_files = {name: key for name, key in in_use().items() if not os.environ.get(name)}
+    return any(_path(name).read_text().strip() != key for name, key in in_files.items())
+
+
+def check_usable(wanted: Mapping[str, str]) -> None:
+    """The environment overrides the data folder, and only its owner can change it."""
+    for variable, key in wanted.items():
+        if (os.environ.get(variable) or key) != key:
+            raise BackupError(
+                f"{variable} is set, and is not the backup's key. Give it the value that the "
+                f"original had. Or unset it, and the backup's is restored to {_path(variable)}."
+            )
+
+
+@contextmanager
+def installing(wanted: Mapping[str, str]) -> Iterator[None]:
+    """Put them in the data folder, and take them back if the block fails."""
+    with ExitStack() as undo:
+        for variable, key in wanted.items():
+            if os.environ.get(variable) or (old := (path := _path(variable)).read_text()) == key:
+                continue
+            # Another database may depend on the key that was here.
+            _write(aside := path.with_suffix(f".until-{timezone.now():%Y%m%d-%H%M%S}"), old)
+            undo.callback(aside.replace, path)
+            _write(path, key)
+        yield
+        undo.pop_all()
+
+
+def _write(path: Path, key: str) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        (draft := Path(folder, path.name)).touch(mode=0o600)
+        with draft.open("w") as file:
+            file.write(key)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    sync_folder(path.parent)
