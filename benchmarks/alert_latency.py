@@ -49,18 +49,21 @@ def spend_now(server: Server) -> tuple[int, Decimal]:
             return second, spent
 
 
-def mail_delays(server: Server, mailbox: Mailbox, crossings: int) -> list[float]:
-    """Spend rises by a dollar a second, so each budget's crossing is known beforehand."""
+def mail_delays(
+    server: Server, mailbox: Mailbox, crossings: int, dollars_a_second: Decimal = Decimal(1)
+) -> list[float]:
+    """Spend rises steadily, so each budget's crossing is known beforehand."""
     second, spent = spend_now(server)
     crosses_at = {}
     for number in range(crossings):
         ahead = 10 + number * SECONDS_BETWEEN_CROSSINGS
-        address, amount = f"budget-{number}@example.com", (spent + ahead) / Decimal("0.8")
+        address = f"budget-{number}@example.com"
+        amount = (spent + ahead * dollars_a_second) / Decimal("0.8")
         server.api.post(
             "budgets/", name=address, amount=f"{amount:.2f}", emails=[address], thresholds=[80]
         )
         crosses_at[address] = second + ahead
-    time.sleep(max(crosses_at.values()) - time.time())
+    time.sleep(max(0, max(crosses_at.values()) - time.time()))
     eventually(lambda: len(mailbox.arrivals) == crossings)
     return [mailbox.arrivals[address] - at for address, at in crosses_at.items()]
 

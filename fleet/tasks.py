@@ -12,8 +12,8 @@ from fleet.telemetry import inbox, retention
 @shared_task(name="fleet.ingest")
 def ingest() -> None:
     awake("fleet.ingest")
-    # One batch, then to the back of the queue, so that a backlog never starves the meter.
-    if inbox.drain_batch():
+    # One batch, then to the back of the queue, so that a backlog never holds a worker for long.
+    if inbox.drain_batch() and inbox.any_waiting():
         wake("fleet.ingest")
 
 

@@ -12,10 +12,11 @@ os.environ.setdefault("DJANGO_SETTINGS_MODULE", "gpuledger.settings")
 _http: Any = get_wsgi_application()
 
 from core.live.consumer import LiveConsumer, RefusingConsumer  # noqa: E402  (needs the apps)
+from fleet.telemetry.express import ExpressLane  # noqa: E402
 
 application = ProtocolTypeRouter(
     {
-        "http": WSGIMiddleware(_http, workers=8),
+        "http": ExpressLane(WSGIMiddleware(_http, workers=8)),
         "websocket": URLRouter(
             [path("ws/live/", LiveConsumer.as_asgi()), re_path("", RefusingConsumer.as_asgi())]
         ),

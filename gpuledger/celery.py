@@ -18,7 +18,6 @@ _TASKS = {
     "quick": [
         "billing.meter",
         "billing.wake_due",
-        "fleet.ingest",
         "fleet.wake_due",
         "core.wake_due",
         "fleet.sweep_machines",
@@ -26,6 +25,7 @@ _TASKS = {
         "training.schedule",
         "training.tend_pools",
     ],
+    "reports": ["fleet.ingest"],
     "mail": ["core.deliver_mail"],
     "cloud": [
         "fleet.sync_region",
@@ -65,7 +65,7 @@ _SECONDS_BETWEEN = {
     "core.wake_due": 5,
     "core.notify_problems": 10,
     "core.deliver_mail": 5,
-    "fleet.expire_samples": 600,
+    "fleet.expire_samples": 120,
     "core.expire": 86400,
     "training.expire_uploads": 3600,
     "training.expire_pool_records": 3600,
@@ -125,6 +125,14 @@ def make_app(*, set_as_current: bool = False) -> Celery:
         }
     )
     return app
+
+
+@signals.celeryd_after_setup.connect
+def take_reports_too(instance: Any, **_: Any) -> None:
+    """`celery worker -Q quick` stores reports as well, for set-ups that name no `reports` queue."""
+    queues = instance.app.amqp.queues
+    if "quick" in queues.consume_from:
+        queues.select_add("reports")
 
 
 @signals.task_prerun.connect

@@ -8,9 +8,10 @@ from importlib import import_module
 from multiprocessing import get_context
 from multiprocessing.connection import wait
 
+from celery import signals
 from django.db import connections
 
-from gpuledger.celery import WAITING_QUEUES, app
+from gpuledger.celery import WAITING_QUEUES, app, take_reports_too
 
 # Threads suit the queues that wait on the network. The others are scaled by adding processes.
 _THREADS = dict.fromkeys(WAITING_QUEUES, 8) | {"mail": 2}
@@ -22,6 +23,8 @@ _EVERY_WORKER_LOADS = ("celery.bin.celery", "celery.apps.worker", "kombu.transpo
 
 def run(queues: Sequence[str]) -> None:
     connections.close_all()
+    if "quick" in queues and "reports" not in queues:
+        queues = [*queues, "reports"]
     if len(queues) == 1:
         _work(queues[0])
         return
@@ -47,6 +50,7 @@ def run(queues: Sequence[str]) -> None:
 
 
 def _work(queue: str) -> None:
+    signals.celeryd_after_setup.disconnect(take_reports_too)  # they have a process of their own
     threads = _THREADS.get(queue)
     app.start(
         [

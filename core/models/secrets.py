@@ -1,7 +1,8 @@
 import hashlib
 import hmac
 import secrets
-from typing import ClassVar, Self
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
 
 from django.db import models
 from django.utils.crypto import salted_hmac
@@ -41,9 +42,25 @@ class HashedSecret(models.Model):
 
     @classmethod
     def find(cls, token: str, *related: str) -> Self | None:
-        parts = token.split("_")
-        if len(parts) != 3 or parts[0] != cls.PREFIX or not parts[1].isalnum():
+        if not (lookup := cls._lookup_in(token)):
             return None
-        rows = cls._default_manager.filter(lookup=parts[1])
+        rows = cls._default_manager.filter(lookup=lookup)
         row = (rows.select_related(*related) if related else rows).first()
         return row if row and hmac.compare_digest(row.secret_digest, digest(token)) else None
+
+    @classmethod
+    def ids_for(cls, tokens: Iterable[str], *, among: models.QuerySet[Any]) -> dict[str, int]:
+        """As `find`, for many in one query. Those that are wrong are left out."""
+        lookups = {token: cls._lookup_in(token) for token in tokens}
+        rows = among.filter(lookup__in=set(lookups.values())).order_by()
+        known = {row[0]: row[1:] for row in rows.values_list("lookup", "pk", "secret_digest")}
+        return {
+            token: known[lookup][0]
+            for token, lookup in lookups.items()
+            if lookup in known and hmac.compare_digest(known[lookup][1], digest(token))
+        }
+
+    @classmethod
+    def _lookup_in(cls, token: str) -> str:
+        parts = token.split("_")
+        return parts[1] if len(parts) == 3 and parts[0] == cls.PREFIX and parts[1].isalnum() else ""

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 from fleet.models import Allocation
@@ -66,15 +67,13 @@ def contradicts_allocations(gpu: GpuReport, held: Sequence[Allocation]) -> str:
 def unchanged(gpu: GpuReport, before: Mapping[str, Any]) -> bool:
     """A real GPU's power wavers and its energy counter runs, even at idle."""
     series = gpu.series
-    counts_energy = any(value is not None for value in series.energy_mj)
-    if (
-        not any(series.power_w)
-        or any(series.energy_mj)
-        or not (counts_energy or any(series.utilization))
-    ):
+    if any(series.energy_mj) or not any(series.power_w):
+        return False
+    if all(value is None for value in series.energy_mj) and not any(series.utilization):
         return False
     return all(value == before.get(name) for name in _MOVING for value in getattr(series, name))
 
 
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9]+", name.casefold()))
+@lru_cache(maxsize=256)
+def _words(name: str) -> frozenset[str]:
+    return frozenset(re.findall(r"[a-z0-9]+", name.casefold()))

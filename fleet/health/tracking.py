@@ -9,7 +9,7 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.utils import timezone
 
-from core import access, audit, live
+from core import access, audit, live, rows
 from core.periods import from_seconds
 from fleet import allocations, hosts
 from fleet.health import rules, suspicion
@@ -18,6 +18,7 @@ from fleet.telemetry.protocol import GpuReport, Report
 
 FIELDS = ["health", "health_since", "fault", "advice", "failed_until", "accepted_ecc_errors"]
 FIELDS += ["suspect", "unchanged_since", "missing_since"]
+_ALLOCATION_FIELDS = ("id", "gpu_id", "run", "kind", "mig_uuid", "of_units", "started_at")
 _MISSING_AFTER = timedelta(seconds=30)
 
 
@@ -26,7 +27,8 @@ class Tracker:
 
     def __init__(self, reporting: Collection[Host]) -> None:
         self._held: dict[int, list[Allocation]] = defaultdict(list)
-        for allocation in Allocation.objects.filter(gpu__host__in=reporting, ended_at=None):
+        held = Allocation.objects.filter(gpu__host__in=[h.pk for h in reporting], ended_at=None)
+        for allocation in rows.load(held, _ALLOCATION_FIELDS):
             self._held[allocation.gpu_id].append(allocation)
         self._changes: list[GpuHealthChange] = []
         self._probation: timedelta = settings.GPULEDGER_PROBATION
@@ -45,7 +47,7 @@ class Tracker:
             (gpu.unchanged_since or at) if suspicion.unchanged(seen, gpu.latest) else None
         )
         frozen = gpu.unchanged_since and at - gpu.unchanged_since >= suspicion.FROZEN_AFTER
-        held = [allocation for allocation in self._held[gpu.pk] if allocation.started_at <= at]
+        held = [each for each in self._held.get(gpu.id, ()) if each.started_at <= at]
         gpu.suspect = (
             doubt
             or suspicion.contradicts_allocations(seen, held)
@@ -53,12 +55,14 @@ class Tracker:
         )[:300]
         fault = None
         if not gpu.suspect or seen.problem:
-            counts = [int(count) for count in seen.series.ecc_uncorrected if count is not None]
+            counts = [count for count in seen.series.ecc_uncorrected if count is not None]
             if counts:  # the count restarts when the GPU is reset
-                gpu.accepted_ecc_errors = min(gpu.accepted_ecc_errors, *counts)
+                gpu.accepted_ecc_errors = min(gpu.accepted_ecc_errors, int(min(counts)))
             fault = rules.standing_fault(
-                seen, counts[-1] - gpu.accepted_ecc_errors if counts else 0
+                seen, int(counts[-1]) - gpu.accepted_ecc_errors if counts else 0
             )
+        if not fault and gpu.health == rules.HEALTHY:
+            return
         clean = not seen.problem and not gpu.suspect and at <= gpu.fresh_until
         self._move(
             gpu,

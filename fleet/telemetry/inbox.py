@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Iterable
 from datetime import timedelta
 
 import msgspec
@@ -10,22 +11,29 @@ from django.db import InterfaceError, OperationalError, transaction
 from django.db.models.functions import Length
 from django.utils import timezone
 
-from core import live
+from core import live, rows
 from core.wakeups import wake
 from fleet.models import Host, InboxItem
-from fleet.telemetry import ingest
+from fleet.telemetry import ingest, packing
 from fleet.telemetry.protocol import Delivery, Report
 
 logger = logging.getLogger(__name__)
 
 # SQLite has one writer, so each transaction must stay short.
 _BATCH_ROWS = 200
-_BATCH_BYTES = 1_000_000
+_BATCH_BYTES = 500_000
+SMALL_BODY_BYTES = 64 * 1024
+"""Only these wait compressed, so that a batch's size in the table bounds its real size."""
 _MOST_AHEAD = timedelta(hours=1)
 _decoder = msgspec.json.Decoder(Delivery)
 
 
 def accept(host: Host, body: bytes) -> None:
+    check(body)
+    add([(host.pk, body)])
+
+
+def check(body: bytes) -> None:
     try:
         delivery = _decoder.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -33,8 +41,22 @@ def accept(host: Host, body: bytes) -> None:
     latest_ms = (timezone.now() + _MOST_AHEAD).timestamp() * 1000
     if any(report.times[-1] > latest_ms for report in delivery.reports):
         raise ValidationError("The samples are over an hour in the future. Set the host's clock.")
-    InboxItem.objects.create(host=host, body=body)
-    wake("fleet.ingest")
+
+
+def add(bodies: Iterable[tuple[int, bytes]]) -> None:
+    """Each is a host's id and a body that has been checked."""
+    now = timezone.now()
+    items = [
+        (host_id, packing.pack_body(body) if len(body) <= SMALL_BODY_BYTES else body, now, "")
+        for host_id, body in bodies
+    ]
+    if items:
+        rows.insert(InboxItem, ("host_id", "body", "received_at", "error"), items)
+        wake("fleet.ingest")
+
+
+def any_waiting() -> bool:
+    return InboxItem.objects.filter(error="").exists()
 
 
 def drain_batch() -> int:
@@ -71,11 +93,12 @@ def _try_to_store(ids: list[int]) -> Exception | None:
 
 @transaction.atomic
 def _store(ids: list[int]) -> None:
-    items = list(InboxItem.objects.filter(pk__in=ids).select_for_update(skip_locked=True))
+    free = InboxItem.objects.filter(pk__in=ids).select_for_update(skip_locked=True)
+    items = rows.values(free, ("id", "host_id", "body"))
     reports: dict[int, list[Report]] = defaultdict(list)
-    for item in items:
-        reports[item.host_id] += _decoder.decode(item.body).reports
+    for _, host_id, body in items:
+        reports[host_id] += _decoder.decode(packing.unpack_body(body)).reports
     if reports:
         ingest.store(reports)
-        InboxItem.objects.filter(pk__in=[item.pk for item in items]).delete()
+        InboxItem.objects.filter(pk__in=[item[0] for item in items]).delete()
         live.publish("gpus")

@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 from django.conf import settings
 from django.utils import timezone
 
+from core import rows
 from core.periods import from_seconds
 from fleet import hosts
 from fleet.health import tracking
@@ -20,7 +22,12 @@ _SHORTEST_FRESHNESS = timedelta(seconds=30)
 _MISSED_REPORTS = 3
 # MIG devices and the driver hold a little memory even when nothing runs.
 _IDLE_MEMORY_MIB = 1024
-_GPU_FIELDS = ["index", "name", "present", "reported_state", "sampled_at", "fresh_until", "latest"]
+HOST_FIELDS = ("sampled_at", "fresh_until", "latest")
+# Every report changes the first, and hardly any the second.
+_READINGS = ("reported_state", "sampled_at", "fresh_until", "latest")
+_STANDING = ("index", "name", "present", *tracking.FIELDS)
+_standing = attrgetter(*_STANDING)
+_MACHINE_FIELDS = ("id", "market", "state", "gpu_model", "gpu_count")
 
 
 def uuid_of(gpu: GpuReport, host: Host) -> str:
@@ -33,19 +40,24 @@ class Stored:
     """By host id and UUID."""
     suspect: set[tuple[int, int]] = field(default_factory=set)
     """A GPU's id, and the first time of a report of it that is not believed."""
+    instances: dict[int, Instance] = field(default_factory=dict)
 
 
 def update(reports: dict[Host, list[Report]]) -> Stored:
     """Takes each host's reports in time order."""
     now, tracker, stored = timezone.now(), tracking.Tracker(reports), Stored()
     gpus: dict[int, dict[str, Gpu]] = {host.pk: {} for host in reports}
-    for gpu in Gpu.objects.filter(host__in=reports):
+    known = Gpu.objects.filter(host__in=gpus)
+    for gpu in rows.load(known, ("id", "host_id", "uuid", *_READINGS, *_STANDING)):
         gpus[gpu.host_id][gpu.uuid] = gpu
     new = [gpu for host, sent in reports.items() for gpu in _new_gpus(host, sent, gpus[host.pk])]
     Gpu.objects.bulk_create(new)
-    instances = Instance.objects.filter(hosts__in=reports).in_bulk()
+    every_gpu = [gpu for of_host in gpus.values() for gpu in of_host.values()]
+    stood = list(map(_standing, every_gpu))
+    machines = Instance.objects.filter(pk__in=[host.instance_id for host in reports]).order_by()
+    stored.instances = {machine.pk: machine for machine in machines.only(*_MACHINE_FIELDS)}
     for host, sent in reports.items():
-        instance, own = instances.get(host.instance_id or 0), gpus[host.pk]
+        instance, own = stored.instances.get(host.instance_id or 0), gpus[host.pk]
         for report in sent:
             at = _sampled_at(report, now)
             is_newest = not host.sampled_at or at >= host.sampled_at
@@ -63,17 +75,12 @@ def update(reports: dict[Host, list[Report]]) -> Stored:
                     tracker.observe_missing(gpu, at)
         if instance and instance.on_prem and is_newest:
             _count_gpus(instance, sent[-1], now)
-    Host.objects.bulk_update(reports, ["sampled_at", "fresh_until", "latest"])
-    rows = [gpu for of_host in gpus.values() for gpu in of_host.values()]
-    # An upsert is many times quicker than bulk_update.
-    Gpu.objects.bulk_create(
-        rows,
-        update_conflicts=True,
-        unique_fields=["id"],
-        update_fields=_GPU_FIELDS + tracking.FIELDS,
-    )
+    rows.save(list(reports), HOST_FIELDS)
+    rows.save(every_gpu, _READINGS)
+    changed = [gpu for gpu, was in zip(every_gpu, stood, strict=True) if _standing(gpu) != was]
+    rows.save(changed, _STANDING)
     tracker.save()
-    stored.gpu_ids = {(gpu.host_id, gpu.uuid): gpu.pk for gpu in rows}
+    stored.gpu_ids = {(gpu.host_id, gpu.uuid): gpu.id for gpu in every_gpu}
     return stored
 
 
@@ -109,8 +116,9 @@ def _show(host: Host, report: Report, gpus: dict[str, Gpu], now: datetime) -> li
             replaced.present = False
     for seen in report.gpus:
         gpu = gpus[uuid_of(seen, host)]
-        readings = msgspec.to_builtins(seen) | _last_sample(seen.series, GPU_METRICS)
+        readings = msgspec.structs.asdict(seen) | _last_sample(seen.series, GPU_METRICS)
         del readings["series"]
+        readings = msgspec.to_builtins(readings)
         readings["mean_utilization"] = _mean(seen.series.utilization)
         for lasting in ("memory_total_mib", "pci_bus_id"):
             readings[lasting] = readings[lasting] or gpu.latest.get(lasting)
@@ -132,11 +140,12 @@ def _mean(series: Sequence[float | None]) -> float | None:
 def _state(seen: GpuReport, readings: dict[str, Any]) -> GpuState:
     if seen.problem:
         return GpuState.UNKNOWN
-    processes = [*(seen.processes or []), *(p for m in seen.mig_devices for p in m.processes or [])]
     in_use = (
-        any(not process.graphics for process in processes)
+        (readings["memory_used_mib"] or 0) > _IDLE_MEMORY_MIB
         or (readings["utilization"] or 0) >= settings.GPULEDGER_BUSY_PERCENT
-        or (readings["memory_used_mib"] or 0) > _IDLE_MEMORY_MIB
+        or any(
+            not p.graphics for device in (seen, *seen.mig_devices) for p in device.processes or []
+        )
     )
     if in_use:
         return GpuState.ALLOCATED

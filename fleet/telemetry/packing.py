@@ -1,10 +1,11 @@
 """How samples and rollups are stored. Released rows must stay readable, so only add formats."""
 
-import zlib
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 import msgspec
+from isal import isal_zlib
 
 _FORMAT = b"\x01"
 
@@ -28,7 +29,7 @@ GPU_METRICS = (
 HOST_METRICS = ("cpu_percent", "memory_used_mib")
 
 Column = list[int | float | None]
-Columns = dict[int, list[Column]]
+Columns = dict[int, Sequence[Column]]
 """For each device, a column for each of its metrics."""
 Summary = tuple[int, float, int | float]
 """The count, the sum and the greatest value. For throttle reasons, the last is every bit seen."""
@@ -58,23 +59,37 @@ def unpack_summaries(data: bytes | memoryview) -> Summaries:
 
 
 def pack_seconds(bits: int) -> bytes:
-    return _FORMAT + zlib.compress(bits.to_bytes(450, "little"))
+    return _deflate(bits.to_bytes(450, "little"))
 
 
 def unpack_seconds(data: bytes | memoryview) -> int:
     return int.from_bytes(_inflate(data), "little") if data else 0
 
 
+def pack_body(body: bytes) -> bytes:
+    return _deflate(body)
+
+
+def unpack_body(data: bytes | memoryview) -> bytes:
+    """A report in the inbox may also be just as it was sent."""
+    return _inflate(data) if bytes(data[:1]) == _FORMAT else bytes(data)
+
+
 def _pack(value: object) -> bytes:
     # Short decimal text deflates better than binary floats.
-    return _FORMAT + zlib.compress(msgspec.json.encode(value))
+    return _deflate(msgspec.json.encode(value))
 
 
 def _unpack(data: bytes | memoryview, kind: Any) -> Any:
     return msgspec.json.decode(_inflate(data), type=kind)
 
 
+def _deflate(data: bytes) -> bytes:
+    # zlib's format. On readings this is as small as zlib's own, in a fifth of the time.
+    return _FORMAT + isal_zlib.compress(data, 1)
+
+
 def _inflate(data: bytes | memoryview) -> bytes:
     if bytes(data[:1]) != _FORMAT:
         raise ValueError("These samples were written by a newer release of GPU Ledger.")
-    return zlib.decompress(data[1:])
+    return isal_zlib.decompress(data[1:])

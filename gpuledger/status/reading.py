@@ -96,7 +96,7 @@ def _reports(freshness: Freshness) -> Reports:
     )
     about = counts["waiting"], freshness.oldest_report_at, counts["set_aside"]
     if freshness.readings:
-        slow = "They arrive faster than they are stored. Add a worker for the quick queue."
+        slow = "They arrive faster than they are stored. Add a worker for the reports queue."
         if settings.GPULEDGER_EMBEDDED:
             slow = "They arrive faster than they are stored. Move to PostgreSQL if this lasts."
         cause = how_to_revive("quick") if freshness.meter_stopped_at else slow

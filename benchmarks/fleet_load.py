@@ -1,0 +1,162 @@
+"""Load a real server with a large fleet's reports, and set its cost beside two other stores'.
+
+    python benchmarks/fleet_load.py [--gpus 10000] [--seconds 300] [--modes embedded production]
+
+Everything runs on loopback, on Linux. Production mode needs PostgreSQL and Redis on this machine,
+found as the tests find them. The comparisons need `mlflow` and `victoria-metrics` on the PATH.
+Exits 1 if a target is missed.
+"""
+
+import argparse
+import asyncio
+import shutil
+import sys
+import tempfile
+from decimal import Decimal
+from functools import partial
+from pathlib import Path
+from statistics import mean
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(ROOT), str(ROOT / "agent")]
+
+from benchmarks.alert_latency import MAIL_LIMIT_S, Mailbox, mail_delays  # noqa: E402
+from benchmarks.load import hosts, others  # noqa: E402
+from benchmarks.load.trial import GPU_HOURLY_RATE, Stretch, Trial, percentile  # noqa: E402
+from benchmarks.load.usage import Usage  # noqa: E402
+from tests.support.server import Server  # noqa: E402
+
+MODES = ["embedded", "production"]
+STEP_SECONDS = 15
+missed: list[str] = []
+
+
+def show(name: str, figure: str, met: bool = True) -> None:
+    print(f"  {name:34} {figure}{'' if met else '  MISSED'}", flush=True)
+    if not met:
+        missed.append(name)
+
+
+def keeps_up(stretch: Stretch) -> bool:
+    """A server that answers late would hide its backlog in the senders."""
+    delays = (stretch.websocket_delays, stretch.answer_delays)
+    return not stretch.refused and all(percentile(each, 0.99) < 1 for each in delays)
+
+
+def spread(delays: list[float]) -> str:
+    median, high, most = (1000 * percentile(delays, share) for share in (0.5, 0.99, 1))
+    return f"median {median:,.0f} ms, 99% within {high:,.0f} ms, most {most:,.0f} ms"
+
+
+async def hold_steady(trial: Trial, mailbox: Mailbox, gpus: int, seconds: int) -> float:
+    """Returns the CPU-seconds that a value took, with everything else that the server did."""
+    store, expiring = trial.store, trial.store.expired()
+    dollars_a_second = gpus * Decimal(GPU_HOURLY_RATE) / 3600
+    crossings = min(20, max(1, seconds // 5 - 2))
+    with Usage(store.processes) as usage:
+        stretch, mails = await asyncio.gather(
+            trial.load(seconds),
+            asyncio.to_thread(mail_delays, trial.server, mailbox, crossings, dollars_a_second),
+        )
+    reports, third = len(stretch.acknowledged), len(stretch.backlog) // 3
+    show("Reports", f"{reports:,} acknowledged, {stretch.refused} refused", not stretch.refused)
+    show("Sent, to acknowledged", spread(stretch.answer_delays))
+    delays = stretch.websocket_delays
+    show("Acknowledged, to every websocket", spread(delays), percentile(delays, 0.99) < 1)
+    first, last = mean(stretch.backlog[:third]), mean(stretch.backlog[-third:])
+    backlog = f"{first:.0f} in the first third, {last:.0f} in the last, most {max(stretch.backlog)}"
+    show("Reports waiting", backlog, last < first + reports / seconds)
+    show("Crossing a budget, to the mail", spread(mails), max(mails) < MAIL_LIMIT_S)
+    left = store.expired()
+    show("Retention", f"deleted {expiring - left:,} of {expiring:,} expired reports", not left)
+    size = store.raw_bytes() / (store.count("fleet_samplechunk") * hosts.GPU_SAMPLES)
+    show("On disk", f"{size:.1f} bytes a raw sample", size <= 20)
+    total = sum(usage.cpu_seconds.values())
+    parts = ", ".join(f"{part} {cpu / seconds:.0%}" for part, cpu in usage.cpu_seconds.items())
+    show("CPU, of one core", f"{total / seconds:.0%}: {parts}")
+    show("CPU a value", f"{total / reports / hosts.VALUES * 1e6:.2f} µs")
+    show("Memory", f"{usage.memory_bytes / 1e6:,.0f} MB")
+    return total / reports / hosts.VALUES
+
+
+async def find_ceiling(trial: Trial, speeds: list[float]) -> None:
+    """The same hosts sample and report more often, until updates take over a second."""
+    for speed in speeds:
+        stretch = await trial.load(STEP_SECONDS, speed)
+        verdict = "keeps up" if keeps_up(stretch) else "falls behind"
+        answer = 1000 * percentile(stretch.answer_delays, 0.99)
+        show(
+            f"{trial.schedule.samples_a_second(speed):,} samples a second",
+            f"{verdict}: {spread(stretch.websocket_delays)}; 99% answered in {answer:,.0f} ms",
+        )
+        if not keeps_up(stretch):
+            return
+
+
+async def drive(trial: Trial, mailbox: Mailbox, options: argparse.Namespace) -> float:
+    await trial.load(hosts.SAMPLES)  # each host's first report, which adds its GPUs
+    await trial.until_none("billing_meteringrequest")
+    # As much as expires during the run, on a server that has been up for a day.
+    for days_ago in range(2, 2 + options.seconds // hosts.SAMPLES):
+        trial.store.add_expired_copy(days_ago)
+    async with trial.websockets():
+        cpu = await hold_steady(trial, mailbox, options.gpus, options.seconds)
+        await find_ceiling(trial, options.speeds)
+    sent, store = trial.acknowledged * hosts.GPU_SAMPLES, trial.store
+    kept = [store.samples(), *map(store.rolled_up, ["fleet_minuterollup", "fleet_hourrollup"])]
+    figure = "{:,} acknowledged: {:,} raw, {:,} by minute, {:,} by hour".format(sent, *kept)
+    show("Samples", figure, kept == [sent] * 3)
+    return cpu
+
+
+def measure(mode: str, options: argparse.Namespace, folder: Path) -> float:
+    print(f"{mode.capitalize()}, {options.gpus:,} GPUs for {options.seconds} s", flush=True)
+    with Mailbox() as mailbox, Server(folder, mode, env={"EMAIL_URL": mailbox.url}) as server:
+        return asyncio.run(drive(Trial(server.start(), options.gpus), mailbox, options))
+
+
+def compare(ours: dict[str, float], options: argparse.Namespace, folder: Path) -> None:
+    print("CPU a value, beside other stores")
+    seconds = min(options.seconds, 60)
+    for name, run, most_times in [
+        ("mlflow", partial(others.mlflow, seconds=seconds / 3), 1 / 50),
+        (
+            "victoria-metrics",
+            partial(others.victoria_metrics, gpus=options.gpus, seconds=seconds),
+            3,
+        ),
+    ]:
+        if not (program := shutil.which(name)):
+            show(name, "is not on the PATH", met=False)
+            continue
+        (folder / name).mkdir()
+        theirs = run(program, folder / name)
+        show(name, f"{theirs * 1e6:,.2f} µs")
+        for mode, cpu in ours.items():
+            ratio = f"{cpu / theirs:.1f} times" if cpu > theirs else f"1/{theirs / cpu:.0f} of"
+            show(f"  {mode}, against {name}", f"{ratio} that", cpu / theirs <= most_times)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--gpus", type=int, default=10_000)
+    parser.add_argument("--seconds", type=int, default=300)
+    parser.add_argument("--modes", nargs="*", choices=MODES, default=MODES)
+    parser.add_argument(
+        "--speeds",
+        nargs="*",
+        type=float,
+        default=[2, 3, 4, 5, 6, 8, 10],
+        help="samples of each GPU a second, tried in turn to find the ceiling",
+    )
+    parser.add_argument("--alone", action="store_true", help="leave out the other stores")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        ours = {mode: measure(mode, options, Path(folder, mode)) for mode in options.modes}
+        if not options.alone:
+            compare(ours, options, Path(folder))
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

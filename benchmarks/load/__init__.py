@@ -1,0 +1,1 @@
+"""The parts of `benchmarks/fleet_load.py`."""
