@@ -1,6 +1,6 @@
 """Which migrations a database has had, and which tables they make."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from django.core.management.sql import emit_post_migrate_signal
 from django.db import connection
@@ -39,21 +39,23 @@ def migrate_to(migrations: Migrations) -> None:
         with connection.schema_editor() as editor:
             for name in connection.introspection.table_names():
                 editor.execute(editor.sql_delete_table % {"table": editor.quote_name(name)})
-    _apply(migrations)
+    _apply(lambda key: key in migrations)
 
 
 def migrate_to_newest() -> None:
     """Inside a transaction."""
-    if _apply(MigrationLoader(None).graph.leaf_nodes()):
+    if _apply(lambda key: True):
         # New models need their content types and permissions.
         emit_post_migrate_signal(verbosity=0, interactive=False, db=connection.alias)
 
 
-def _apply(migrations: Migrations) -> bool:
+def _apply(is_wanted: Callable[[tuple[str, str]], bool]) -> bool:
     """Returns whether any was missing."""
     executor = MigrationExecutor(connection, _finish_checks)
-    if plan := executor.migration_plan(list(migrations)):
-        executor.migrate(list(migrations), plan)
+    newest = executor.loader.graph.leaf_nodes()
+    missing = executor.migration_plan(newest)
+    if plan := [step for step in missing if is_wanted((step[0].app_label, step[0].name))]:
+        executor.migrate(newest, plan)
     return bool(plan)
 
 
