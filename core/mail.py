@@ -19,7 +19,7 @@ from django.template.loader import render_to_string
 from django.urls import reverse
 from django.utils import timezone
 
-from core import attention, audit, live
+from core import attention, audit, live, outages
 from core.models import Mail, MailStatus
 from core.wakeups import wake
 
@@ -75,6 +75,11 @@ def retry_now(mail: Mail) -> None:
     wake("core.deliver_mail")
 
 
+def release_all() -> None:
+    """For a server that knows that it is the only one, and so that nobody is sending."""
+    Mail.objects.filter(sending=True).update(sending=False, next_attempt_at=timezone.now())
+
+
 def deliver_due() -> None:
     pending = Mail.objects.filter(status=MailStatus.PENDING)
     for expired in pending.filter(expires_at__lte=timezone.now()):
@@ -100,6 +105,11 @@ def _deliver(mail: Mail) -> None:
     except Exception as failure:
         logger.warning("Could not send mail %s: %r", mail.pk, failure)
         refused, error = dict.fromkeys(mail.undelivered, ""), _explain(failure)
+    # Unrecorded, it would be sent again.
+    outages.outlast(lambda: _record(mail, list(refused), error))
+
+
+def _record(mail: Mail, refused: list[str], error: str) -> None:
     if not refused:
         _finish(mail, status=MailStatus.SENT, sent_at=timezone.now(), undelivered=[], last_error="")
         return
@@ -107,7 +117,7 @@ def _deliver(mail: Mail) -> None:
     if mail.attempts > _PATIENT_AFTER_ATTEMPTS:
         pause = _PATIENT_RETRY_SECONDS
     Mail.objects.filter(pk=mail.pk, attempts=mail.attempts).update(
-        undelivered=list(refused),
+        undelivered=refused,
         last_error=error.replace("\x00", "")[:1000],
         sending=False,
         next_attempt_at=timezone.now() + timedelta(seconds=pause),

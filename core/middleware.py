@@ -5,6 +5,8 @@ from django.conf import settings
 from django.db import DatabaseError, connection
 from django.http import HttpRequest, HttpResponse, JsonResponse
 
+from core import outages
+
 Handler = Callable[[HttpRequest], HttpResponse]
 
 # Plotly lays its charts out with inline styles. Scripts need no such exception.
@@ -24,7 +26,8 @@ def health_check(handler: Handler) -> Handler:
             with connection.cursor() as cursor:
                 cursor.execute("SELECT 1")
         except DatabaseError:
-            return JsonResponse({"status": "the database is not answering"}, status=503)
+            away = {"status": "the database is not answering"}
+            return JsonResponse(away, status=503, headers=outages.RETRY_AFTER)
         return JsonResponse({"status": "ok"})
 
     return middleware

@@ -12,7 +12,7 @@ from django.db import transaction
 from django.urls import reverse
 from django.utils import timezone
 
-from core import attention, audit, leases, live
+from core import attention, audit, leases, live, outages
 from core.models import Webhook, WebhookMessage
 from core.wakeups import wake
 
@@ -50,11 +50,12 @@ def post(message_id: int) -> None:
     if not (lease := leases.take(WebhookMessage, message_id)) or not (message := lease.row.first()):
         return
     error, now = _post(message.webhook.url, message.text), timezone.now()
-    outcome = {"attempts": message.attempts + 1, "last_error": error}
+    outcome: dict[str, object] = {"attempts": message.attempts + 1, "last_error": error}
     if error and now - message.created_at < _GIVE_UP_AFTER:
         lease.again_in(min(600, 5 * 2 ** min(message.attempts, 7)), **outcome)
     else:
-        lease.release(due_at=None, sent_at=None if error else now, **outcome)
+        outcome |= {"due_at": None, "sent_at": None if error else now}
+        outages.outlast(lambda: lease.release(**outcome))  # or it would be posted again
     live.publish("alerts")
 
 

@@ -20,7 +20,7 @@ from django.db.migrations.executor import MigrationExecutor
 from django.urls import get_resolver
 from django.utils import timezone
 
-from core import heartbeats, leases
+from core import heartbeats, leases, mail
 from gpuledger import embedded
 from gpuledger.backup import keys
 
@@ -108,6 +108,7 @@ def run(listener: socket.socket) -> NoReturn:
     threading.Thread(target=_beat, name="heartbeat", daemon=True).start()
     if settings.GPULEDGER_EMBEDDED:
         leases.release_all()
+        mail.release_all()
         embedded.start()
     config = uvicorn.Config(
         application,

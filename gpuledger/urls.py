@@ -30,6 +30,7 @@ urlpatterns = [
 
 handler403 = "core.pages.errors.forbidden"
 handler404 = "core.pages.errors.not_found"
+handler500 = "core.pages.errors.server_error"
 
 admin.site.site_header = "GPU Ledger" + (" (Simulated)" if settings.GPULEDGER_SIMULATED else "")
 admin.site.site_title = "GPU Ledger"

@@ -1,6 +1,16 @@
-from django.http import HttpRequest, HttpResponse
+import sys
 
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.template.loader import render_to_string
+from django.views import defaults
+
+from core import outages
 from core.pages.base import error_page
+
+_UNAVAILABLE = (
+    "The server cannot reach its database or Redis, or a disk is full. Its log says which. "
+    "Try again in a moment."
+)
 
 
 def forbidden(request: HttpRequest, exception: Exception) -> HttpResponse:
@@ -9,6 +19,16 @@ def forbidden(request: HttpRequest, exception: Exception) -> HttpResponse:
 
 def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
     return error_page(request, 404, "Nothing is here", "The address is wrong, or it was removed.")
+
+
+def server_error(request: HttpRequest) -> HttpResponse:
+    """Django calls this while it handles the error. Nothing here may need the database."""
+    if not outages.behind(sys.exception()):
+        return defaults.server_error(request)
+    said = {"detail": _UNAVAILABLE}
+    if request.path.startswith("/api/"):
+        return JsonResponse(said, status=503, headers=outages.RETRY_AFTER)
+    return HttpResponse(render_to_string("503.html", said), status=503, headers=outages.RETRY_AFTER)
 
 
 def csrf_failure(request: HttpRequest, reason: str = "") -> HttpResponse:
