@@ -46,7 +46,7 @@ class Agent:
         self._config = config
         self._stop = stop
         spool = Spool(config.state_dir / "spool", config.spool_bytes)
-        self._recorder = Recorder(spool, config.interval)
+        self._recorder = Recorder(spool, config.interval, config.state_dir / "clock.json")
         session = Session(config, state, spool, self._recorder)
         self._sender = Sender(session)
         self._poller = _poller(config, session, stop) if config.allow_runs else None

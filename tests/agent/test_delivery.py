@@ -208,6 +208,29 @@ def test_a_wrong_host_clock_is_corrected_even_in_spooled_reports(
     assert all(abs(report.times[0] - server.now()) < 600_000 for report in server.reports)
 
 
+@pytest.mark.parametrize("told_the_time", [False, True])
+def test_a_wrong_host_clock_is_corrected_across_a_kill_during_an_outage(
+    start, server, spooled, told_the_time
+):
+    server.clock_ahead = -5 * 3600
+    if told_the_time:
+        agent = start()
+        server.report()
+        agent.stop()
+    server.go_down()
+    before, agent = len(spooled()), start()
+    eventually(lambda: len(spooled()) > before + 2)
+    agent.stop(signal.SIGKILL)
+    stranded = spooled()
+
+    server.come_back()
+    start()
+    eventually(lambda: not any(path.exists() for path in stranded))
+
+    assert len(server.reports) > len(stranded)
+    assert all(abs(report.times[0] - server.now()) < 600_000 for report in server.reports)
+
+
 def test_it_follows_a_clock_that_jumps_back_while_it_runs(start, server):
     start()
     server.report()
