@@ -22,9 +22,8 @@ _TASKS = {
         "core.wake_due",
         "fleet.sweep_machines",
         "core.notify_problems",
-        "training.schedule",
-        "training.tend_pools",
     ],
+    "runs": ["training.schedule", "training.tend_pools"],
     "reports": ["fleet.ingest"],
     "mail": ["core.deliver_mail"],
     "cloud": [
@@ -48,6 +47,8 @@ _TASKS = {
     ],
 }
 QUEUES = tuple(_TASKS)
+# Whatever starts a worker for `quick` gets these too, so a set-up need not name them.
+WITH_QUICK = ("runs", "reports")
 # These mostly wait on the network, so each has several threads.
 WAITING_QUEUES = ("cloud", "events", "commands")
 
@@ -128,11 +129,12 @@ def make_app(*, set_as_current: bool = False) -> Celery:
 
 
 @signals.celeryd_after_setup.connect
-def take_reports_too(instance: Any, **_: Any) -> None:
-    """`celery worker -Q quick` stores reports as well, for set-ups that name no `reports` queue."""
+def take_quick_work_whole(instance: Any, **_: Any) -> None:
+    """For `celery worker -Q quick`."""
     queues = instance.app.amqp.queues
     if "quick" in queues.consume_from:
-        queues.select_add("reports")
+        for name in WITH_QUICK:
+            queues.select_add(name)
 
 
 @signals.task_prerun.connect

@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 from celery import signals
 from django.db import connections
 
-from gpuledger.celery import WAITING_QUEUES, app, take_reports_too
+from gpuledger.celery import WAITING_QUEUES, WITH_QUICK, app, take_quick_work_whole
 
 # Threads suit the queues that wait on the network. The others are scaled by adding processes.
 _THREADS = dict.fromkeys(WAITING_QUEUES, 8) | {"mail": 2}
@@ -23,8 +23,7 @@ _EVERY_WORKER_LOADS = ("celery.bin.celery", "celery.apps.worker", "kombu.transpo
 
 def run(queues: Sequence[str]) -> None:
     connections.close_all()
-    if "quick" in queues and "reports" not in queues:
-        queues = [*queues, "reports"]
+    queues = list(dict.fromkeys([*queues, *WITH_QUICK] if "quick" in queues else queues))
     if len(queues) == 1:
         _work(queues[0])
         return
@@ -50,7 +49,7 @@ def run(queues: Sequence[str]) -> None:
 
 
 def _work(queue: str) -> None:
-    signals.celeryd_after_setup.disconnect(take_reports_too)  # they have a process of their own
+    signals.celeryd_after_setup.disconnect(take_quick_work_whole)  # each has its own process
     threads = _THREADS.get(queue)
     app.start(
         [

@@ -44,7 +44,7 @@ def _named(readings: hosts.Readings) -> Iterator[tuple[str, str, list[float]]]:
 
 
 def victoria_metrics(program: str, folder: Path, gpus: int, seconds: float) -> float:
-    """CPU-seconds a value through its JSON import, at the fleet's rate, once it knows the series."""
+    """CPU-seconds a value through its JSON import, at the fleet's rate, for known series."""
     port, schedule = free_port(), traffic.Schedule(gpus // hosts.GPUS)
     templates = [
         "".join(

@@ -81,7 +81,7 @@ class Trial:
             yield
 
     async def _listen(self, socket: ClientConnection, heard: list[float]) -> None:
-        """A message only says that GPUs changed, so the database is asked which reports it means."""
+        """A message only says that GPUs changed. The database says which reports it means."""
         async for message in socket:
             if "gpus" in message:
                 heard.append(time.monotonic())

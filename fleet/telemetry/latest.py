@@ -129,7 +129,7 @@ def _show(host: Host, report: Report, gpus: dict[str, Gpu], now: datetime) -> li
 
 
 def _last_sample(series: object, metrics: tuple[str, ...]) -> dict[str, Any]:
-    return {metric: (getattr(series, metric) or [None])[-1] for metric in metrics}
+    return {name: column[-1] if (column := getattr(series, name)) else None for name in metrics}
 
 
 def _mean(series: Sequence[float | None]) -> float | None:

@@ -132,7 +132,7 @@ class Report(Struct):
         columns = [self.host.cpu_percent, self.host.memory_used_mib]
         for gpu in self.gpus:
             columns += msgspec.structs.astuple(gpu.series)
-        if any(column and len(column) != len(self.times) for column in columns):
+        if set(map(len, columns)) - {0, len(self.times)}:
             raise ValueError("every series must be empty or as long as `times`")
 
 

@@ -13,7 +13,8 @@ from gpuledger.celery import QUEUES
 from gpuledger.status.state import State, how_to_revive
 
 _WORK = {
-    "quick": "Meters, raises alerts and schedules runs",
+    "quick": "Meters, and raises alerts",
+    "runs": "Schedules runs, and sizes pools",
     "reports": "Stores agents' reports",
     "mail": "Sends mail",
     "cloud": "Syncs, launches and stops instances",

@@ -153,11 +153,11 @@ def test_a_choice_is_made_exactly_when_like_hosts_have_room(hosts, gpus, nodes, 
             if sum(card.free and card.name == name for card in m.cards) >= gpus
         ]
 
-    choice = choosing.choose(Need("run", 1, gpus, nodes, model), machines)
+    choice = choosing.seat(Need("run", 1, gpus, nodes, model), machines)
 
     names = [model] if model else ["L4", "L40S"]
     possible = any(len(with_room(r, name)) >= nodes for r in ("", "us-east-1") for name in names)
-    assert (bool(choice.seats), bool(choice.why_not)) == (possible, not possible)
+    assert bool(choice.seats) == possible
     if possible:
         first = choice.seats[0]
         fit = with_room(first.machine.region, first.cards[0].name)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import lru_cache
 
 # Jobs with no GPU still share a host's processors and memory.
 MOST_JOBS_WITHOUT_GPUS = 8
@@ -114,6 +115,7 @@ class Choice:
     may_launch: bool = True
 
 
+@lru_cache(maxsize=1024)
 def is_model(wanted: str, name: str) -> bool:
     """By whole words, so that an L4 is not an L40S, nor an A10 an A100."""
     if not wanted:
@@ -122,16 +124,8 @@ def is_model(wanted: str, name: str) -> bool:
     return bool(re.search(pattern, name, re.IGNORECASE))
 
 
-def choose(need: Need, machines: Sequence[Machine], takeable: Takeable = is_free) -> Choice:
-    choice = seat(need, machines, takeable)
-    if choice.seats or choice.why_not:
-        return choice
-    allowed = [m for m in machines if _may_use(need, m) and not m.launched_by]
-    return Choice((), _why_not(need, allowed, bool(machines), takeable))
-
-
-def seat(need: Need, machines: Sequence[Machine], takeable: Takeable) -> Choice:
-    """Like `choose`, without the work of saying what is lacking."""
+def seat(need: Need, machines: Sequence[Machine], takeable: Takeable = is_free) -> Choice:
+    """It gives a reason only if the run waits for one host. `Census` says what else is lacking."""
     if need.awaited_host and all(m.host_id != need.checkpoint_host_id for m in machines):
         return _waiting_for(need.awaited_host)
     allowed = [machine for machine in machines if _may_use(need, machine)]
@@ -139,22 +133,33 @@ def seat(need: Need, machines: Sequence[Machine], takeable: Takeable) -> Choice:
     # Moving would lose its only checkpoints, so it waits for a host that is merely busy.
     if home and sum(card.healthy for card in home.cards) < need.gpus:
         home = None
+    rooms = [(m, room) for m in allowed if _takes(need, m) and (room := _room(need, m, takeable))]
     groups = defaultdict(list)
-    for machine in sorted(allowed, key=lambda machine: _rank(need, machine)):
-        if not machine.closed and machine.host_id not in need.avoid:
-            # The nodes of a run must reach each other, and have the same GPUs.
-            place = (machine.launched_by, machine.account_id, machine.region)
-            for model, cards in _room(need, machine, takeable).items():
-                groups[*place, model].append(Seat(machine, cards))
+    for machine, room in sorted(rooms, key=lambda pair: _rank(need, pair[0])):
+        # The nodes of a run must reach each other, and have the same GPUs.
+        place = (machine.launched_by, machine.account_id, machine.region)
+        for model, cards in room.items():
+            groups[*place, model].append(Seat(machine, cards))
     for seats in groups.values():
         if len(seats) >= need.nodes and home in (None, seats[0].machine):
             return Choice(seats[: need.nodes])
     return _waiting_for(home.name) if home else Choice()
 
 
+def worth_trying(need: Need, machines: Sequence[Machine], takeable: Takeable) -> list[Machine]:
+    """Leaving out the others changes no choice, with these GPUs to take or with fewer."""
+    return [
+        machine
+        for machine in machines
+        if machine.host_id == need.checkpoint_host_id
+        or (_may_use(need, machine) and _room(need, machine, takeable))
+    ]
+
+
 def once_free(need: Need, machines: Sequence[Machine]) -> Sequence[Seat]:
     """Where it would go if nothing else were running."""
-    return seat(need, [replace(m, jobs_without_gpus=0) for m in machines], is_healthy).seats
+    emptied = [replace(m, jobs_without_gpus=0) if m.jobs_without_gpus else m for m in machines]
+    return seat(need, emptied, is_healthy).seats
 
 
 def _waiting_for(host: str) -> Choice:
@@ -181,6 +186,10 @@ def _may_use(need: Need, machine: Machine) -> bool:
         and (need.allows_spot or not machine.spot)
         and need.account_id in (None, machine.account_id)
     )
+
+
+def _takes(need: Need, machine: Machine) -> bool:
+    return not machine.closed and machine.host_id not in need.avoid
 
 
 def _rank(need: Need, machine: Machine) -> tuple[int, ...]:
@@ -210,47 +219,65 @@ def _room(need: Need, machine: Machine, takeable: Takeable) -> dict[str, list[Ca
     """By GPU model."""
     if not need.gpus:
         return {"": []} if machine.jobs_without_gpus < MOST_JOBS_WITHOUT_GPUS else {}
+    if len(could := list(filter(takeable, machine.cards))) < need.gpus:
+        return {}
     free = defaultdict(list)
     # A run that waits counts on busy GPUs first, which leaves any spare free ones to others.
-    for card in sorted(filter(takeable, machine.cards), key=is_free):
+    for card in sorted(could, key=is_free):
         if _suits(need, machine, card):
             free[card.name].append(card)
     return {name: cards[: need.gpus] for name, cards in free.items() if len(cards) >= need.gpus}
 
 
-def _why_not(need: Need, machines: Sequence[Machine], any_at_all: bool, takeable: Takeable) -> str:
-    if not machines:
-        if need.pool_id:
-            return "Its pool has no machine that can take it now."
-        if any_at_all:
-            return "None of the hosts that allow runs is open to its team and of the kind it needs."
-        return "No host's agent is running with --allow-runs."
-    where = "one host" if need.nodes == 1 else f"each of {need.nodes} hosts on one network"
-    there = f"the {len(machines)} hosts" if len(machines) > 1 else "the one host"
-    taking = [m for m in machines if not m.closed and m.host_id not in need.avoid]
-    if not need.gpus:
-        full = sum(m.jobs_without_gpus >= MOST_JOBS_WITHOUT_GPUS for m in taking)
-        counts = {"full": full, "drained or stopping": len(machines) - len(taking)}
-        return f"It needs room on {where}. It can use {there}{_listed(counts)}."
+class Census:
+    """The hosts and GPUs that could ever suit a need. Starting other runs does not change that."""
 
-    def cards(of: Sequence[Machine]) -> list[Card]:
-        return [card for m in of for card in m.cards if _suits(need, m, card)]
+    def __init__(self, need: Need, machines: Sequence[Machine]) -> None:
+        self._any_at_all = bool(machines)
+        self._allowed = [m for m in machines if not m.launched_by and _may_use(need, m)]
+        self._taking = [m for m in self._allowed if _takes(need, m)]
+        shut = [m for m in self._allowed if not _takes(need, m)]
+        self._cards = [card for m in self._taking for card in m.cards if _suits(need, m, card)]
+        self._healthy = [card for card in self._cards if card.healthy]
+        self._shut_away = sum(_suits(need, m, card) for m in shut for card in m.cards)
 
-    healthy = [card for card in cards(taking) if card.healthy]
-    counts = {
-        "free": sum(card.free and takeable(card) for card in healthy),
-        "kept for a run ahead of it": sum(card.free and not takeable(card) for card in healthy),
-        "in use": sum(not card.free for card in healthy),
-        "unhealthy, silent or split by MIG": len(cards(taking)) - len(healthy),
-        "on hosts that take no work now": len(cards(machines)) - len(cards(taking)),
-    }
-    kind = f"{need.gpu_model} GPU{'s' * (need.gpus > 1)}".strip()
-    kind += f" of at least {need.memory_mib:,} MiB" if need.memory_mib else ""
-    return (
-        f"It needs {need.gpus} free {kind} on {where}. Of those, {there} "
-        f"that it can use {'have' if len(machines) > 1 else 'has'} "
-        f"{len(cards(machines)) or 'none'}{_listed(counts)}."
-    )
+    @staticmethod
+    def key(need: Need) -> str:
+        """Needs that have the same key have the same census."""
+        return repr(replace(need, label="", gpus=min(need.gpus, 1), nodes=1, last_host_id=None))
+
+    def why_not(self, need: Need, takeable: Takeable) -> str:
+        if not (hosts := len(self._allowed)):
+            if need.pool_id:
+                return "Its pool has no machine that can take it now."
+            if self._any_at_all:
+                return (
+                    "None of the hosts that allow runs is open to its team "
+                    "and of the kind it needs."
+                )
+            return "No host's agent is running with --allow-runs."
+        where = "one host" if need.nodes == 1 else f"each of {need.nodes} hosts on one network"
+        there = f"the {hosts} hosts" if hosts > 1 else "the one host"
+        if not need.gpus:
+            full = sum(m.jobs_without_gpus >= MOST_JOBS_WITHOUT_GPUS for m in self._taking)
+            counts = {"full": full, "drained or stopping": hosts - len(self._taking)}
+            return f"It needs room on {where}. It can use {there}{_listed(counts)}."
+        free = [card for card in self._healthy if card.free]
+        to_be_had = sum(map(takeable, free))
+        counts = {
+            "free": to_be_had,
+            "kept for a run ahead of it": len(free) - to_be_had,
+            "in use": len(self._healthy) - len(free),
+            "unhealthy, silent or split by MIG": len(self._cards) - len(self._healthy),
+            "on hosts that take no work now": self._shut_away,
+        }
+        kind = f"{need.gpu_model} GPU{'s' * (need.gpus > 1)}".strip()
+        kind += f" of at least {need.memory_mib:,} MiB" if need.memory_mib else ""
+        return (
+            f"It needs {need.gpus} free {kind} on {where}. Of those, {there} "
+            f"that it can use {'have' if hosts > 1 else 'has'} "
+            f"{len(self._cards) + self._shut_away or 'none'}{_listed(counts)}."
+        )
 
 
 def _listed(counts: dict[str, int]) -> str:

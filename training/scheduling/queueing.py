@@ -11,10 +11,12 @@ from datetime import datetime, timedelta
 
 from training.models import Priority
 from training.scheduling import choosing
-from training.scheduling.choosing import Card, Holder, Machine, Need, Seat, Takeable
+from training.scheduling.choosing import Card, Census, Holder, Machine, Need, Seat, Takeable
+from training.scheduling.vacancies import Vacancies
 
 _RANKS = {priority: rank for rank, priority in enumerate(Priority.values)}
 _PREEMPTIBLE = (Priority.LOW, Priority.BACKGROUND)
+_FIRST_TRY = 32
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,13 @@ class Board:
         # Stopping any other frees nothing: it keeps its machines, and its part of the quota.
         self._owners = {machine.launched_by for machine in machines}
         self._on_shared_hosts = [h for h in holders if h.gpus and h.label not in self._owners]
+        self._vacancies = Vacancies(machines)
+        self._censuses: dict[str, Census] = {}
+        self._first_to_go = sorted(
+            (holder for holder in self._on_shared_hosts if holder.priority in _PREEMPTIBLE),
+            key=lambda holder: (_RANKS[holder.priority], holder.saved_at, holder.run_id),
+            reverse=True,
+        )
 
     def decide(self, entry: Entry) -> Decision:
         """Takes nothing. Ask in the queue's order, and `apply` what is acted on."""
@@ -110,7 +119,8 @@ class Board:
         return self._decided[alike]
 
     def _look_for_room(self, entry: Entry, excess: int) -> Decision:
-        choice = choosing.choose(entry.need, self.machines, self._takeable(entry, choosing.is_free))
+        need, takeable = entry.need, self._takeable(entry, choosing.is_free)
+        choice = choosing.seat(need, self._vacancies.for_need(need), takeable)
         over = excess > 0
         if choice.seats and not over:
             return Decision(seats=choice.seats)
@@ -119,9 +129,15 @@ class Board:
         if over:
             until = None if entry.standby else self._quota_freed(entry, excess)
             return Decision(why_not=self._why_over_quota(entry), quota_until=until)
-        waiting = Decision(why_not=choice.why_not, lacks_room=choice.may_launch)
+        why_not = choice.why_not or self._census(need).why_not(need, takeable)
+        waiting = Decision(why_not=why_not, lacks_room=choice.may_launch)
         reserves = entry.gpus and not entry.has_machines and not entry.standby
         return self._reserve(entry, waiting) if reserves else waiting
+
+    def _census(self, need: Need) -> Census:
+        if (key := Census.key(need)) not in self._censuses:
+            self._censuses[key] = Census(need, self.machines)
+        return self._censuses[key]
 
     def apply(self, entry: Entry, decision: Decision) -> None:
         if decision.seats or decision.kept:
@@ -138,6 +154,7 @@ class Board:
                 self._awaited.append(seat.machine)
         for victim in decision.victims:
             self._spoken_for.add(victim.run_id)
+            self._vacancies.note_leaving(victim)
         # Or its pool would grow for more runs than the quota will let start.
         in_a_queue = decision.lacks_room and entry.need.planned_pool_id and not entry.standby
         if decision.seats or decision.kept or in_a_queue:
@@ -185,31 +202,47 @@ class Board:
     def _is_going(self, holder: Holder) -> bool:
         return holder.leaving or holder.run_id in self._spoken_for
 
-    def _seats_without(
-        self, entry: Entry, gone: Collection[Holder], machines: Sequence[Machine]
-    ) -> Sequence[Seat]:
-        """Where it could go once these runs have left, with any that are leaving anyway."""
-        ids = {holder.run_id for holder in gone}
+    def _vacated_by(self, entry: Entry, gone: Collection[Holder]) -> Takeable:
+        """What it could take once these runs have left, with any that are leaving anyway."""
+        ids = self._spoken_for.union(holder.run_id for holder in gone)
 
         def vacated(card: Card) -> bool:
             if not card.holder:
                 return card.free or (card.healthy and card.cooling)
-            return card.healthy and (card.holder.run_id in ids or self._is_going(card.holder))
+            return card.healthy and (card.holder.run_id in ids or card.holder.leaving)
 
-        return choosing.seat(entry.need, machines, self._takeable(entry, vacated)).seats
+        return self._takeable(entry, vacated)
+
+    def _seats_without(
+        self, entry: Entry, gone: Collection[Holder], machines: Sequence[Machine]
+    ) -> Sequence[Seat]:
+        return choosing.seat(entry.need, machines, self._vacated_by(entry, gone)).seats
+
+    def _hosts_that_would_do(self, entry: Entry, holders: Sequence[Holder]) -> list[Machine]:
+        """A few runs' going usually makes room, and trying a few costs little."""
+        count = _FIRST_TRY
+        while True:
+            gone = holders[:count]
+            near = self._vacancies.for_need(entry.need, gone)
+            hosts = choosing.worth_trying(entry.need, near, self._vacated_by(entry, gone))
+            if self._seats_without(entry, gone, hosts):
+                return hosts
+            if count >= len(holders):
+                return []
+            count *= 4
 
     def _fewest_of(
         self, entry: Entry, holders: Sequence[Holder]
     ) -> tuple[Sequence[Seat], list[Holder]]:
         """Seats, and who must leave them: from as early in the list as will do, and none spare."""
-        if not (seats := self._seats_without(entry, holders, self.machines)):
+        if not (hosts := self._hosts_that_would_do(entry, holders)):
             return (), []
         enough = bisect_left(
             range(len(holders)),
             True,
-            key=lambda count: bool(self._seats_without(entry, holders[:count], self.machines)),
+            key=lambda count: bool(self._seats_without(entry, holders[:count], hosts)),
         )
-        seats = self._seats_without(entry, holders[:enough], self.machines)
+        seats = self._seats_without(entry, holders[:enough], hosts)
         hosts = [seat.machine for seat in seats]
         there = {card.holder for host in hosts for card in host.cards}
         needed = [holder for holder in holders[:enough] if holder in there]
@@ -221,9 +254,8 @@ class Board:
 
     def _preemptible(self, entry: Entry) -> list[Holder]:
         """The lowest priority first, then whichever has the least unsaved work."""
-        found = [h for h in self._on_shared_hosts if may_preempt(entry.priority, h.priority)]
-        found = [holder for holder in found if not self._is_going(holder)]
-        return sorted(found, key=lambda h: (_RANKS[h.priority], h.saved_at, h.run_id), reverse=True)
+        found = (h for h in self._first_to_go if may_preempt(entry.priority, h.priority))
+        return [holder for holder in found if not self._is_going(holder)]
 
     def _make_room(self, entry: Entry, excess: int) -> Decision | None:
         candidates = self._preemptible(entry)

@@ -21,7 +21,7 @@ from training.scheduling.turns import LATER, SOON, Turns
 
 logger = logging.getLogger(__name__)
 
-# Then the meter and the agents' reports get their turn.
+# Then the queue and the pools get their turn.
 _WATCH_FOR_S = 1.0
 
 
