@@ -115,6 +115,8 @@ def make_app(*, set_as_current: bool = False) -> Celery:
             "worker_enable_remote_control": False,
             "broker_connection_retry_on_startup": True,
             "broker_connection_max_retries": None,
+            # It affects none of our tasks. Without it, each worker logs a page when Redis goes.
+            "worker_cancel_long_running_tasks_on_connection_loss": True,
             # Or Celery would reconnect to the database around every task.
             "CELERY_DB_REUSE_MAX": 1000,
             "beat_scheduler": "gpuledger.celery:Scheduler",
