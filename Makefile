@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 ISOLATED := GPULEDGER_HOME="$(CURDIR)/.venv/scratch" AWS_EC2_METADATA_DISABLED=true \
 	AWS_ACCESS_KEY_ID=testing AWS_SECRET_ACCESS_KEY=testing AWS_ENDPOINT_URL=http://127.0.0.1:9
 
-.PHONY: run demo test check
+.PHONY: run demo test check chaos
 
 run: .venv/installed
 	@exec $(BIN)/gpuledger serve $(ARGS)
@@ -17,6 +17,9 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	@$(ISOLATED) $(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+chaos: .venv/installed-dev
+	@$(ISOLATED) $(BIN)/python -m tests.chaos $(ARGS)
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .
