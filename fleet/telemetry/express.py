@@ -30,9 +30,10 @@ Application = Callable[[Any, Any, Any], Awaitable[None]]
 PATH = "/api/v1/agent/reports/"
 _MOST_AT_ONCE = 500
 # After a commit, the next reports are left to gather: the more there were, the longer. So a lone
-# report never waits, and a busy server commits, and wakes its worker, four times a second.
+# report never waits, and a busy server commits, and wakes its worker, once for many.
 _GATHERING_S_FOR_EACH = 0.02
-_LONGEST_GATHERING_S = 0.25
+_LONGEST_GATHERING_S = 0.5
+_ENOUGH_GATHERED = 64
 _REPLY_HEADERS = [
     (b"content-type", b"application/json"),
     (b"cache-control", b"no-store"),
@@ -51,6 +52,7 @@ class ExpressLane:
         self._ordinary = ordinary
         self._waiting: list[_Waiting] = []
         self._storing: asyncio.Task[None] | None = None
+        self._enough = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "reports")
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
@@ -66,6 +68,8 @@ class ExpressLane:
     async def _store(self, credential: str, body: bytes) -> bool:
         stored = asyncio.get_running_loop().create_future()
         self._waiting.append(_Waiting(credential, body, stored))
+        if len(self._waiting) >= _ENOUGH_GATHERED:
+            self._enough.set()
         if not self._storing or self._storing.done():
             self._storing = asyncio.create_task(self._store_while_any_wait())
         return bool(await stored)
@@ -83,9 +87,16 @@ class ExpressLane:
             for position, waiting in enumerate(group):
                 if not waiting.stored.done():
                     waiting.stored.set_result(position in taken)
-            if len(self._waiting) < _MOST_AT_ONCE:
-                gathering = min(_GATHERING_S_FOR_EACH * len(group), _LONGEST_GATHERING_S)
-                await asyncio.sleep(began + gathering - loop.time())
+            await self._gather(
+                began + min(_GATHERING_S_FOR_EACH * len(group), _LONGEST_GATHERING_S)
+            )
+
+    async def _gather(self, until: float) -> None:
+        if len(self._waiting) < _ENOUGH_GATHERED:
+            self._enough.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(until):
+                    await self._enough.wait()
 
 
 def _store_group(group: Sequence[_Waiting]) -> set[int]:
