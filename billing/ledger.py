@@ -7,18 +7,22 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import date
 
-from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery, Sum
+from django.db.models import Count, Exists, F, OuterRef, Q, QuerySet, Subquery, Sum
 
 from billing.bills.reading.shapes import GPU_TYPE
-from billing.models import DailySpend, Kind, LedgerRow, Posting
+from billing.models import DailySpend, Kind, LedgerRow, MonthlySpend, Posting
 from core import bulk, live, locks
+from core.periods import month_of, next_month
 from core.wakeups import wake
 from fleet.models import InstanceCost
 from fleet.models.instances import PriceSource
 
 _PAYER = ("team_id", "purpose", "owner")
-DIMENSIONS = ("day", *_PAYER, "account", "region", "instance_type", "market", "kind", "billed")
+_BUT_DAY = (*_PAYER, "account", "region", "instance_type", "market", "kind", "billed")
+DIMENSIONS = ("day", *_BUT_DAY)
 AMOUNTS = ("busy_micros", "idle_micros", "unmeasured_micros", "unpriced_seconds")
+_SUMMED = (*AMOUNTS, "rows")
+_WHOLE = Q()
 MICROS = F("busy_micros") + F("idle_micros") + F("unmeasured_micros")
 COVERABLE = Q(billed=False, instance__isnull=False, accrues_from=None) & (
     Q(kind=Kind.DISK) | Q(instance_type__regex=f"^{GPU_TYPE}$")
@@ -41,12 +45,14 @@ def replace(old: QuerySet[LedgerRow], new: Sequence[LedgerRow]) -> None:
     old.delete()
     LedgerRow.objects.bulk_create(new)
     # Regular settling touches only rows that still accrue, and so no summary.
-    changed = {row[0] for row in (before - after) + (after - before)}
+    differing = (before - after) + (after - before)
+    changed = {row[0] for row in differing}
     if instances := {row.instance_id for row in new if row.instance_id}:
         for posting in Posting.objects.filter(live=True, day__in={row[0] for row in after}):
             _cover(posting, LedgerRow.every.filter(instance__in=instances))
     post_again(Posting.objects.filter(day__in=changed))
-    summarise(changed)
+    # Only the sums of these owners are made again, which in a large company is a small part.
+    summarise(changed, Q(owner__in={row[columns.index("owner")] for row in differing}))
     live.publish("spend")
 
 
@@ -95,10 +101,16 @@ def update_costs_to_date(instances: Iterable[int | None]) -> None:
     costs.filter(~Exists(rows), settled_micros=None).update(settled_micros=0)
 
 
-def summarise(days: Iterable[date]) -> None:
+def summarise(days: Iterable[date], part: Q = _WHOLE) -> None:
+    """Sum these days, and their months, again. `part` may name only the summaries' dimensions."""
     if not (days := sorted(days)):
         return
-    closed = LedgerRow.objects.filter(day__in=days, accrues_from=None)
-    sums = closed.values_list(*DIMENSIONS).annotate(*(Sum(amount) for amount in AMOUNTS))
-    DailySpend.objects.filter(day__in=days).delete()
-    bulk.insert(DailySpend, (*DIMENSIONS, *AMOUNTS), sums)
+    closed = LedgerRow.objects.filter(part, day__in=days, accrues_from=None)
+    sums = closed.values_list(*DIMENSIONS).annotate(*map(Sum, AMOUNTS), Count("id"))
+    DailySpend.objects.filter(part, day__in=days).delete()
+    bulk.insert(DailySpend, (*DIMENSIONS, *_SUMMED), sums)
+    for month in {month_of(day) for day in days}:
+        daily = DailySpend.objects.filter(part, day__gte=month, day__lt=next_month(month))
+        sums = daily.values_list(*_BUT_DAY).annotate(*map(Sum, _SUMMED))
+        MonthlySpend.objects.filter(part, day=month).delete()
+        bulk.insert(MonthlySpend, (*_BUT_DAY, *_SUMMED), sums, day=month)

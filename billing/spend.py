@@ -3,20 +3,21 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from decimal import Decimal
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
-from django.db.models import BigIntegerField, F, Q, Sum, Value
+import msgspec
+from django.db.models import BigIntegerField, F, Q, QuerySet, Sum, Value
 from django.db.models.functions import Cast, TruncMonth
 
 from billing.ledger import AMOUNTS
-from billing.models import DailySpend, LedgerRow
+from billing.models import DailySpend, LedgerRow, MonthlySpend
 from core.models import Team
 from core.models.organisation import UNASSIGNED
 from core.money import cost_between, split, to_dollars
-from core.periods import DAY, from_seconds, month_of, next_month, to_seconds
+from core.periods import DAY, EPOCH, month_of, next_month, to_seconds
 
 _ALWAYS = ("day", "billed")
 NO_TYPE = "Opening balance"
@@ -27,8 +28,7 @@ GROUPINGS = {"team": "Team", "purpose": "Purpose", "instance_type": "Instance ty
 BY_GROUPINGS = ("team_id", "purpose", "instance_type")
 
 
-@dataclass(frozen=True)
-class Total:
+class Total(msgspec.Struct, frozen=True):
     busy: int = 0
     idle: int = 0
     unmeasured: int = 0
@@ -105,7 +105,8 @@ class Spend:
 def in_month(
     month: date, now: datetime, *, by: Sequence[str] = (), where: Q | None = None
 ) -> Spend:
-    return between(month, next_month(month), now, by=by, where=where)
+    """It tells days apart only if `by` names "day"."""
+    return between(month, next_month(month), now, by=by, where=where, monthly="day" not in by)
 
 
 def between(
@@ -128,32 +129,62 @@ def between(
     were no bills.
     """
     where, labels = where or Q(), [*(name for name in by if name not in _ALWAYS), "billed"]
-    number = BigIntegerField()
     rows = LedgerRow.every.filter(COVERED) if covered else LedgerRow.objects.all()
     rows = LedgerRow.every.filter(billed=False) if as_estimated else rows
-    summarised = not (detailed or covered or as_estimated)
-    source = DailySpend.objects.all() if summarised else rows.filter(accrues_from=None)
-    closed = source.filter(where, day__gte=first, day__lt=end)
-    dated = closed.annotate(start=TruncMonth("day") if monthly else F("day"))
-    summed = dated.values_list("start", *labels).annotate(
-        **{f"sum_{amount}": Cast(Sum(amount), number) for amount in AMOUNTS},
-        rate=Value(0, number),
-        since=Value(0, number),
-    )
+    if detailed or covered or as_estimated:
+        sources = [rows.filter(accrues_from=None, day__gte=first, day__lt=end)]
+    else:
+        sources = summaries(first, end, whole_months=monthly)
+    summed = [_summed(source.filter(where), labels, monthly) for source in sources]
     accruing = rows.filter(where, accrues_from__isnull=False).values_list(
         "day", *labels, *AMOUNTS, "hourly_micros", "accrues_from"
     )
-    lines = []
+    totals: dict[tuple[Any, ...], Total] = {}
+    until, billed = to_seconds(now), len(labels)
+    place = cache(month_of) if monthly else lambda day: day
     # One statement, so one snapshot: a row that the meter closes meanwhile is not counted twice.
-    for day, *row in summed.union(accruing, all=True):
-        named = dict(zip(labels, row, strict=False))
-        settled, (hourly, since) = _settled(row[len(labels) : -2], named["billed"]), row[-2:]
-        lines += [
-            (named | {"day": month_of(part_day) if monthly else part_day}, total)
-            for part_day, total in _with_accrual(day, settled, hourly, since, now)
-            if not since or first <= part_day < end
-        ]
-    return Spend(lines)
+    for row in summed[0].union(*summed[1:], accruing, all=True):
+        settled, since = _settled(row[-6:-2], row[billed]), row[-1]
+        for day, total in _with_accrual(row[0], settled, row[-2], since, until):
+            if not since or first <= day < end:
+                key = (place(day), *row[1:-6])
+                totals[key] = totals[key] + total if key in totals else total
+    names = ("day", *labels)
+    return Spend([(dict(zip(names, key, strict=True)), total) for key, total in totals.items()])
+
+
+def summaries(first: date, end: date, *, whole_months: bool = True) -> list[QuerySet[Any]]:
+    """The fewest summaries that together hold these days."""
+    inner_first = first if first.day == 1 or first >= end else min(end, next_month(month_of(first)))
+    inner_end = month_of(end) if whole_months else inner_first
+    if inner_first >= inner_end:
+        return [DailySpend.objects.filter(day__gte=first, day__lt=end)]
+    edges = [(a, b) for a, b in ((first, inner_first), (inner_end, end)) if a < b]
+    return [
+        MonthlySpend.objects.filter(day__gte=inner_first, day__lt=inner_end),
+        *(DailySpend.objects.filter(day__gte=a, day__lt=b) for a, b in edges),
+    ]
+
+
+class _Month(TruncMonth):
+    def as_sqlite(self, compiler: Any, connection: Any) -> Any:
+        """Django would call back into Python for each row."""
+        sql, parameters = compiler.compile(self.lhs)
+        return f"date({sql}, 'start of month')", parameters
+
+
+def _summed(source: QuerySet[Any], labels: Sequence[str], monthly: bool) -> Any:
+    number = BigIntegerField()
+    start = _Month("day") if monthly and source.model is not MonthlySpend else F("day")
+    return (
+        source.annotate(start=start)
+        .values_list("start", *labels)
+        .annotate(
+            **{f"sum_{amount}": Cast(Sum(amount), number) for amount in AMOUNTS},
+            rate=Value(0, number),
+            since=Value(0, number),
+        )
+    )
 
 
 def of_row(row: LedgerRow, first: date, end: date, now: datetime) -> Total:
@@ -164,7 +195,8 @@ def by_day(row: LedgerRow, now: datetime) -> dict[date, Total]:
     """A row that still accrues can reach past its own day, until it is metered again."""
     settled = _settled([getattr(row, amount) for amount in AMOUNTS], row.billed)
     totals: dict[date, Total] = defaultdict(Total)
-    for day, total in _with_accrual(row.day, settled, row.hourly_micros, row.accrues_from, now):
+    accrual = (row.hourly_micros, row.accrues_from, to_seconds(now))
+    for day, total in _with_accrual(row.day, settled, *accrual):
         totals[day] += total
     return totals
 
@@ -175,15 +207,19 @@ def _settled(amounts: Sequence[int], billed: bool) -> Total:
 
 
 def _with_accrual(
-    day: date, settled: Total, hourly: int, since: int | None, now: datetime
+    day: date, settled: Total, hourly: int, since: int | None, until: int
 ) -> Iterator[tuple[date, Total]]:
     yield day, settled
     if not since:
         return
-    until = to_seconds(now)
     # Until it is settled, it is taken to be as busy as the rest of its row.
     weights = (settled.busy, settled.idle, settled.unmeasured) if settled.micros else (0, 0, 1)
     for start in range(since // DAY * DAY, until, DAY):
         cost = cost_between(hourly, max(start, since), min(start + DAY, until))
-        yield from_seconds(start).date(), Total(*split(cost, weights))
-    yield now.date(), Total(hourly=hourly)
+        yield _day_of(start // DAY), Total(*split(cost, weights))
+    yield _day_of(until // DAY), Total(hourly=hourly)
+
+
+@cache
+def _day_of(days_since_epoch: int) -> date:
+    return EPOCH.date() + timedelta(days_since_epoch)

@@ -27,6 +27,7 @@ def overview(request: Request) -> HttpResponse:
     now = timezone.now()
     month = month_of(now)
     spent = spend.in_month(month, now, by=spend.BY_GROUPINGS)
+    daily = spend.in_month(month, now, by=["day"])
     outlook = Outlook(now)
     standings = budgets.standings(month, now, spent=spent, outlook=outlook)
     standing = budgets.organisation_standing(standings)
@@ -47,7 +48,7 @@ def overview(request: Request) -> HttpResponse:
         "last_month": spend.in_month(previous_month(month), now).total,
         "standing": standing,
         "standings": sorted(standings, key=lambda s: -s.percent_used)[:6],
-        "chart": budget_charts.cumulative(spent, month, now, standing, ahead),
+        "chart": budget_charts.cumulative(daily, month, now, standing, ahead),
         "attention": attention.items(),
         "teams": breakdowns(spent, {})["team"][:6],
         "runs": listing.rows(listing.most_pressing()[:_RUNS_SHOWN]),

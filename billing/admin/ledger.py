@@ -1,3 +1,5 @@
+from typing import Any
+
 from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
@@ -6,16 +8,29 @@ from billing.models import (
     DailySpend,
     LedgerRow,
     MeteringRequest,
+    MonthlySpend,
 )
 from core.admin.base import ReadOnlyAdmin
 from core.money import format_usd, to_dollars
+from fleet.models import Market
 
 
-@admin.register(DailySpend)
+class _MarketFilter(admin.SimpleListFilter):
+    """Django's own filter would read the whole ledger to find its choices."""
+
+    title = parameter_name = "market"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
+        return Market.choices
+
+    def queryset(self, request: HttpRequest, rows: QuerySet[Any]) -> QuerySet[Any]:
+        return rows.filter(market=self.value()) if self.value() else rows
+
+
+@admin.register(DailySpend, MonthlySpend)
 class DailySpendAdmin(ReadOnlyAdmin):
     list_display = ["day", "team", "purpose", "instance_type", "kind", "settled"]
-    list_filter = ["billed", "kind", "market", "team"]
-    date_hierarchy = "day"
+    list_filter = ["day", "billed", "kind", _MarketFilter, "team"]
     ordering = ["-day"]
 
     def settled(self, row: DailySpend | LedgerRow) -> str:

@@ -12,7 +12,7 @@ from billing.models.bills import (
 from billing.models.budgets import AlertKind, Budget, BudgetAlert, BudgetAmount
 from billing.models.enforcement import Hold, HoldStatus
 from billing.models.entries import OpeningBalance, UsageEntry, UsageImport
-from billing.models.ledger import DailySpend, Kind, LedgerRow, MeteringRequest
+from billing.models.ledger import DailySpend, Kind, LedgerRow, MeteringRequest, MonthlySpend
 from billing.models.reports import ClosedMonth, StatementLine
 from billing.models.waste import IdleRule, IdleSpell
 
@@ -37,6 +37,7 @@ __all__ = [
     "Kind",
     "LedgerRow",
     "MeteringRequest",
+    "MonthlySpend",
     "OpeningBalance",
     "Posting",
     "StatementLine",

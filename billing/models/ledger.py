@@ -15,8 +15,9 @@ class Kind(models.TextChoices):
 
 
 class _Spend(models.Model):
-    day = models.DateField(db_index=True)
-    team = models.ForeignKey(Team, models.PROTECT, null=True, related_name="+")
+    day = models.DateField()
+    # SQLite would choose an index on the team over one on the day, and read a team's whole past.
+    team = models.ForeignKey(Team, models.PROTECT, null=True, related_name="+", db_index=False)
     purpose = models.CharField(max_length=100, blank=True)
     instance_type = models.CharField(max_length=220, blank=True)
     market = models.CharField(max_length=20, blank=True)
@@ -71,7 +72,9 @@ class LedgerRow(_Spend):
     class Meta:
         indexes = [
             models.Index(fields=["instance", "day"]),
-            models.Index(fields=["run"]),
+            models.Index(fields=["run", "day"]),
+            models.Index(fields=["day"]),
+            models.Index(fields=["day"], condition=models.Q(counts=False), name="uncounted_rows"),
             models.Index(
                 fields=["accrues_from"],
                 condition=models.Q(accrues_from__isnull=False),
@@ -84,11 +87,28 @@ class LedgerRow(_Spend):
         return self.price_source == PriceSource.UNPRICED
 
 
-class DailySpend(_Spend):
+class _Summary(_Spend):
+    rows = models.BigIntegerField(default=0, help_text="How many ledger rows it sums.")
+
+    class Meta:
+        abstract = True
+
+
+class DailySpend(_Summary):
     """The sum of a day's ledger rows, leaving out those that still accrue."""
 
     class Meta:
         verbose_name_plural = "daily spend"
+        # In this order, the charts and the forecast are summed without sorting.
+        indexes = [models.Index(fields=["day", "billed", "team", "purpose", "kind"])]
+
+
+class MonthlySpend(_Summary):
+    """The sum of a month's daily summaries. Its `day` is the month's first."""
+
+    class Meta:
+        verbose_name_plural = "monthly spend"
+        indexes = [models.Index(fields=["day", "billed", "team", "purpose", "owner"])]
 
 
 class MeteringRequest(models.Model):

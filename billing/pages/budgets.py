@@ -37,7 +37,9 @@ def budget_list(request: Request) -> HttpResponse:
 def budget(request: Request, pk: int) -> HttpResponse:
     month, now = month_or_this(request.GET.get("month")), timezone.now()
     shown = get_object_or_404(Budget.objects.select_related("team"), pk=pk)
-    spent = spend.in_month(month, now, by=spend.BY_GROUPINGS, where=Q(**budgets.scope_of(shown)))
+    covered = Q(**budgets.scope_of(shown))
+    spent = spend.in_month(month, now, by=spend.BY_GROUPINGS, where=covered)
+    daily = spend.in_month(month, now, by=["day"], where=covered)
     standing = next(iter(budgets.standings(month, now, [shown], spent)), None)
     query = {"month": f"{month:%Y-%m}", "team": str(shown.team or ""), "purpose": shown.purpose}
     ahead = standing.ahead if standing and standing.is_current else None
@@ -48,7 +50,7 @@ def budget(request: Request, pk: int) -> HttpResponse:
         "standing": standing,
         "query": query,
         "total": spent.total,
-        "chart": budget_charts.cumulative(spent, month, now, standing, ahead),
+        "chart": budget_charts.cumulative(daily, month, now, standing, ahead),
         "breakdowns": [
             (spend.GROUPINGS[key], shares)
             for key, shares in breakdowns(spent, query).items()

@@ -131,6 +131,7 @@ class Allocation(models.Model):
 
     class Meta:
         ordering = ["started_at", "id"]
+        indexes = [models.Index(fields=["ended_at"])]
 
     def __str__(self) -> str:
         return f"{self.run} on {self.gpu}"
