@@ -1,22 +1,183 @@
-from collections.abc import Iterable, Sequence
-from typing import Any
+"""Reading and writing many rows on a hot path, at a tenth of the ORM's cost for each value.
 
+For fields that are stored as they are: numbers, text, flags, dates, times, bytes and JSON.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime
+from operator import attrgetter
+from typing import Any, TypeVar, cast
+
+import msgspec
+from django.core.exceptions import EmptyResultSet
 from django.db import connection, models, transaction
+from django.db.models.base import ModelState
+
+Model = TypeVar("Model", bound=models.Model)
+Field = models.Field[Any, Any]
+
+
+def values(rows: models.QuerySet[Any], names: Sequence[str]) -> list[Sequence[Any]]:
+    """As `values_list`."""
+    try:
+        query, parameters = rows.values_list(*names).query.sql_with_params()
+    except EmptyResultSet:
+        return []
+    with connection.cursor() as cursor:
+        cursor.execute(query, parameters)
+        found = cursor.fetchall()
+    return _converted(found, [_reader(field) for field in _fields(rows.model, names)])
+
+
+def load(rows: models.QuerySet[Model], names: Sequence[str]) -> list[Model]:
+    """As `only`. `names` are columns, such as `host_id`, and include `id`."""
+    loaded = []
+    for row in values(rows, names):
+        instance = object.__new__(rows.model)
+        instance._state = ModelState()
+        instance._state.db, instance._state.adding = connection.alias, False
+        instance.__dict__.update(zip(names, row, strict=True))
+        loaded.append(instance)
+    return loaded
+
+
+def existing(
+    model: type[models.Model], names: Sequence[str], keys: Iterable[Sequence[int]]
+) -> set[Sequence[int]]:
+    """Which of these keys have rows. Each is looked up by itself, which a list of each column's
+    values would not do: that tries every combination."""
+    if connection.vendor == "postgresql":
+        cells, source = _cells(model, names), _ROWS
+    else:
+        cells = [f"json_extract(value, '$[{position}]')" for position in range(len(names))]
+        source = "json_each(%s)"
+    matches = " AND ".join(f"{_quote(n)} = {cell}" for n, cell in zip(names, cells, strict=True))
+    # The limit keeps PostgreSQL from reading the whole table to join it.
+    found = f"(SELECT 1 FROM {_table(model)} WHERE {matches} LIMIT 1) = 1"
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"SELECT {', '.join(cells)} FROM {source} WHERE {found}", [_json(list(keys))]
+        )
+        return set(cursor.fetchall())
 
 
 def insert(
-    model: type[models.Model], names: Sequence[str], rows: Iterable[Sequence[Any]], **shared: Any
+    model: type[models.Model],
+    names: Sequence[str],
+    rows: Iterable[Sequence[Any]],
+    *,
+    replacing: Sequence[str] = (),
+    **shared: Any,
 ) -> None:
-    """Several times quicker than `bulk_create`, for rows of plain numbers, text and dates.
+    """`names` and `shared` name columns, and the others get their defaults.
 
-    `names` and `shared` name columns. The others get their defaults.
+    A row takes the place of any that has the same values in the columns `replacing`.
     """
-    fields = [field for field in model._meta.concrete_fields if not field.primary_key]
-    rest = {f.column: f.get_default() for f in fields if f.column not in names} | shared
-    columns = [connection.ops.quote_name(str(name)) for name in (*names, *rest)]
-    table, slots = connection.ops.quote_name(model._meta.db_table), ["%s"] * len(columns)
-    with transaction.atomic(savepoint=False), connection.cursor() as cursor:
-        cursor.executemany(
-            f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join(slots)})",
-            [(*row, *rest.values()) for row in rows],
-        )
+    unnamed = [
+        f for f in model._meta.concrete_fields if not f.primary_key and f.column not in names
+    ]
+    rest = {str(field.column): field.get_default() for field in unnamed} | shared
+    names, whole = (*names, *rest), [(*row, *rest.values()) for row in rows]
+    statement = f"INSERT INTO {_table(model)} ({', '.join(map(_quote, names))}) "
+    if connection.vendor == "postgresql":
+        statement += f"SELECT {', '.join(_cells(model, names))} FROM {_ROWS}"
+    else:
+        statement += f"VALUES ({', '.join(['%s'] * len(names))})"
+    if replacing:
+        changed = [f"{_quote(n)} = excluded.{_quote(n)}" for n in names if n not in replacing]
+        key = ", ".join(map(_quote, replacing))
+        statement += f" ON CONFLICT ({key}) DO UPDATE SET {', '.join(changed)}"
+    _execute(statement, _fields(model, names), whole)
+
+
+def save(instances: Sequence[models.Model], names: Sequence[str]) -> None:
+    """As `bulk_update`."""
+    if not instances:
+        return
+    model, columns = type(instances[0]), (*names, "id")
+    if connection.vendor == "postgresql":
+        cells, source = _cells(model, columns), f"FROM {_ROWS}"
+    else:
+        cells, source = ["%s"] * len(columns), ""
+    changes = ", ".join(
+        f"{_quote(name)} = {cell}" for name, cell in zip(names, cells, strict=False)
+    )
+    statement = f"UPDATE {_table(model)} SET {changes} {source} WHERE id = {cells[-1]}"
+    _execute(statement, _fields(model, columns), list(map(attrgetter(*columns), instances)))
+
+
+# PostgreSQL gets all the rows as one JSON value, which spares adapting each cell in Python.
+_ROWS = "jsonb_array_elements(%s::jsonb) AS cells"
+
+
+def _cells(model: type[models.Model], names: Sequence[str]) -> list[str]:
+    cells = []
+    for position, field in enumerate(_fields(model, names)):
+        text = f"(cells ->> {position})"
+        if isinstance(field, models.JSONField):
+            cells.append(f"cells -> {position}")
+        elif isinstance(field, models.BinaryField):
+            cells.append(f"decode({text}, 'base64')")
+        elif isinstance(field, models.CharField):
+            cells.append(text)  # a cast would cut one that is too long, and not refuse it
+        else:
+            cells.append(f"{text}::{field.cast_db_type(connection)}")
+    return cells
+
+
+def _execute(statement: str, fields: list[Field], rows: Sequence[Sequence[Any]]) -> None:
+    if not rows:
+        return
+    if connection.vendor == "postgresql":
+        with connection.cursor() as cursor:
+            cursor.execute(statement, [_json(rows)])
+    else:
+        with transaction.atomic(savepoint=False), connection.cursor() as cursor:
+            cursor.executemany(statement, _converted(rows, [_writer(field) for field in fields]))
+
+
+def _converted(
+    rows: Sequence[Sequence[Any]], converters: list[Callable[[Any], Any] | None]
+) -> list[Sequence[Any]]:
+    if not rows or not any(converters):
+        return list(rows)
+    columns = [
+        [None if cell is None else convert(cell) for cell in column] if convert else column
+        for convert, column in zip(converters, zip(*rows, strict=True), strict=True)
+    ]
+    return list(zip(*columns, strict=True))
+
+
+def _reader(field: Field) -> Callable[[Any], Any] | None:
+    if isinstance(field, models.JSONField):
+        return msgspec.json.decode
+    if isinstance(field, models.DateTimeField) and connection.vendor == "sqlite":
+        return lambda time: time.replace(tzinfo=UTC)
+    return None
+
+
+def _writer(field: Field) -> Callable[[Any], Any] | None:
+    if isinstance(field, models.JSONField):
+        return _json
+    return _sqlite_time if isinstance(field, models.DateTimeField) else None
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _sqlite_time(time: datetime) -> str:
+    """Just as Django spells it, because SQLite compares times as text."""
+    return time.astimezone(UTC).isoformat(" ")[:-6]
+
+
+def _fields(model: type[models.Model], names: Sequence[str]) -> list[Field]:
+    return [cast(Field, model._meta.get_field(name)) for name in names]
+
+
+def _table(model: type[models.Model]) -> str:
+    return _quote(model._meta.db_table)
+
+
+def _quote(name: str) -> str:
+    return connection.ops.quote_name(name)

@@ -9,7 +9,7 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.utils import timezone
 
-from core import access, audit, live, rows
+from core import access, audit, bulk, live
 from core.periods import from_seconds
 from fleet import allocations, hosts
 from fleet.health import rules, suspicion
@@ -28,7 +28,7 @@ class Tracker:
     def __init__(self, reporting: Collection[Host]) -> None:
         self._held: dict[int, list[Allocation]] = defaultdict(list)
         held = Allocation.objects.filter(gpu__host__in=[h.pk for h in reporting], ended_at=None)
-        for allocation in rows.load(held, _ALLOCATION_FIELDS):
+        for allocation in bulk.load(held, _ALLOCATION_FIELDS):
             self._held[allocation.gpu_id].append(allocation)
         self._changes: list[GpuHealthChange] = []
         self._probation: timedelta = settings.GPULEDGER_PROBATION

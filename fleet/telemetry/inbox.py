@@ -11,7 +11,7 @@ from django.db import InterfaceError, OperationalError, transaction
 from django.db.models.functions import Length
 from django.utils import timezone
 
-from core import live, rows
+from core import bulk, live
 from core.wakeups import wake
 from fleet.models import Host, InboxItem
 from fleet.telemetry import ingest, packing
@@ -45,13 +45,12 @@ def check(body: bytes) -> None:
 
 def add(bodies: Iterable[tuple[int, bytes]]) -> None:
     """Each is a host's id and a body that has been checked."""
-    now = timezone.now()
     items = [
-        (host_id, packing.pack_body(body) if len(body) <= SMALL_BODY_BYTES else body, now, "")
+        (host_id, packing.pack_body(body) if len(body) <= SMALL_BODY_BYTES else body)
         for host_id, body in bodies
     ]
     if items:
-        rows.insert(InboxItem, ("host_id", "body", "received_at", "error"), items)
+        bulk.insert(InboxItem, ("host_id", "body"), items)
         wake("fleet.ingest")
 
 
@@ -94,7 +93,7 @@ def _try_to_store(ids: list[int]) -> Exception | None:
 @transaction.atomic
 def _store(ids: list[int]) -> None:
     free = InboxItem.objects.filter(pk__in=ids).select_for_update(skip_locked=True)
-    items = rows.values(free, ("id", "host_id", "body"))
+    items = bulk.values(free, ("id", "host_id", "body"))
     reports: dict[int, list[Report]] = defaultdict(list)
     for _, host_id, body in items:
         reports[host_id] += _decoder.decode(packing.unpack_body(body)).reports

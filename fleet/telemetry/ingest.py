@@ -9,7 +9,7 @@ from typing import Any
 from django.conf import settings
 from django.utils import timezone
 
-from core import rows
+from core import bulk
 from core.periods import DAY, HOUR, from_seconds, to_seconds
 from fleet import cost_facts
 from fleet.models import (
@@ -39,7 +39,7 @@ def store(reports: dict[int, list[Report]]) -> None:
     """Call this in a transaction. Storing a report again changes nothing."""
     # Locked in one order, because rollups are read, changed and written back.
     locked = Host.objects.filter(pk__in=reports).order_by("pk").select_for_update(no_key=True)
-    hosts = rows.load(locked, ("id", "instance_id", *latest.HOST_FIELDS))
+    hosts = bulk.load(locked, ("id", "instance_id", *latest.HOST_FIELDS))
     fresh = _without_repeats(reports)
     fresh_by_host = {host: fresh[host.pk] for host in hosts if host.pk in fresh}
     stored = latest.update(fresh_by_host)
@@ -48,7 +48,7 @@ def store(reports: dict[int, list[Report]]) -> None:
         for host, host_reports in fresh_by_host.items()
         for report in host_reports
     ]
-    rows.insert(
+    bulk.insert(
         SampleChunk,
         ("host_id", "first_ms", "last_ms", "data"),
         (
@@ -87,7 +87,7 @@ def store(reports: dict[int, list[Report]]) -> None:
 
 def _without_repeats(reports: dict[int, list[Report]]) -> dict[int, list[Report]]:
     keys = {(host_id, report.times[0]) for host_id, sent in reports.items() for report in sent}
-    known = rows.existing(SampleChunk, ("host_id", "first_ms"), keys)
+    known = bulk.existing(SampleChunk, ("host_id", "first_ms"), keys)
     fresh = defaultdict(list)
     for host_id, sent in reports.items():
         for report in sorted(sent, key=lambda report: report.times[0]):
@@ -137,15 +137,15 @@ def _roll_up(batch: list[tuple[Host, Report, packing.Columns]]) -> None:
         for hour in [hours[key[0]][key[1]]]
     ]
     minute_rows = [(*key, packing.pack_summaries(each)) for key, each in by_minute.items() if each]
-    rows.insert(HourRollup, _HOUR_COLUMNS, hour_rows, replacing=_KEY)
-    rows.insert(MinuteRollup, _MINUTE_COLUMNS, minute_rows, replacing=_KEY)
+    bulk.insert(HourRollup, _HOUR_COLUMNS, hour_rows, replacing=_KEY)
+    bulk.insert(MinuteRollup, _MINUTE_COLUMNS, minute_rows, replacing=_KEY)
 
 
 def _load(
     model: type[MinuteRollup | HourRollup], columns: Sequence[str], keys: Collection[Key]
 ) -> list[Sequence[Any]]:
     near = model.objects.filter(host__in={k[0] for k in keys}, start__in={k[1] for k in keys})
-    return [row for row in rows.values(near, columns) if (row[0], row[1]) in keys]
+    return [row for row in bulk.values(near, columns) if (row[0], row[1]) in keys]
 
 
 def _remeter_where_late(

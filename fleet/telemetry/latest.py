@@ -10,7 +10,7 @@ import msgspec
 from django.conf import settings
 from django.utils import timezone
 
-from core import rows
+from core import bulk
 from core.periods import from_seconds
 from fleet import hosts
 from fleet.health import tracking
@@ -48,7 +48,7 @@ def update(reports: dict[Host, list[Report]]) -> Stored:
     now, tracker, stored = timezone.now(), tracking.Tracker(reports), Stored()
     gpus: dict[int, dict[str, Gpu]] = {host.pk: {} for host in reports}
     known = Gpu.objects.filter(host__in=gpus)
-    for gpu in rows.load(known, ("id", "host_id", "uuid", *_READINGS, *_STANDING)):
+    for gpu in bulk.load(known, ("id", "host_id", "uuid", *_READINGS, *_STANDING)):
         gpus[gpu.host_id][gpu.uuid] = gpu
     new = [gpu for host, sent in reports.items() for gpu in _new_gpus(host, sent, gpus[host.pk])]
     Gpu.objects.bulk_create(new)
@@ -75,10 +75,10 @@ def update(reports: dict[Host, list[Report]]) -> Stored:
                     tracker.observe_missing(gpu, at)
         if instance and instance.on_prem and is_newest:
             _count_gpus(instance, sent[-1], now)
-    rows.save(list(reports), HOST_FIELDS)
-    rows.save(every_gpu, _READINGS)
+    bulk.save(list(reports), HOST_FIELDS)
+    bulk.save(every_gpu, _READINGS)
     changed = [gpu for gpu, was in zip(every_gpu, stood, strict=True) if _standing(gpu) != was]
-    rows.save(changed, _STANDING)
+    bulk.save(changed, _STANDING)
     tracker.save()
     stored.gpu_ids = {(gpu.host_id, gpu.uuid): gpu.id for gpu in every_gpu}
     return stored

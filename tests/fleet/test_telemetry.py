@@ -1,3 +1,5 @@
+import json
+import zlib
 from datetime import timedelta
 
 import pytest
@@ -195,3 +197,29 @@ def test_a_batchs_queries_do_not_grow_with_its_hosts(world):
         return len(queries)
 
     assert queries_for(agents[:1]) == queries_for(agents)
+
+
+def test_reports_and_samples_stored_with_zlib_or_uncompressed_are_still_read(world, agent):
+    body = json.dumps({"reports": [agent.build([42])]}).encode()
+    InboxItem.objects.create(host=agent.host, body=body)
+    world.meter()
+    chunk = SampleChunk.objects.get()
+    SampleChunk.objects.update(data=b"\x01" + zlib.compress(zlib.decompress(chunk.data[1:]), 9))
+
+    assert [sample["utilization"] for sample in samples(world, agent)["samples"]] == [42]
+
+
+def test_retention_reaches_every_host_however_many_pieces_that_takes(world, monkeypatch):
+    monkeypatch.setattr(retention, "_HOSTS_AT_ONCE", 2)
+    monkeypatch.setattr(retention, "_ROWS_AT_ONCE", 1)
+    agents = [world.enroll(name=f"node-{number}") for number in range(3)]
+    for hours in (25, 0):
+        for agent in agents:
+            agent.send(agent.build([1]))
+        inbox.drain_batch()
+        world.wait(hours=hours)
+
+    retention.expire()
+
+    kept = SampleChunk.objects.values_list("first_ms", flat=True)
+    assert list(kept) == [timezone.now().timestamp() * 1000] * 3
