@@ -18,19 +18,19 @@ from core import audit, teams
 from core.models import Team
 from core.money import to_dollars
 from core.periods import midnight
-from fleet import ownership
-from fleet.models import Instance
+from fleet import allocations, ownership
+from fleet.models import Allocation, Instance
 from fleet.models.prices import EARLIEST
 
 MOST_SOURCES = 200
-_BY = ("instance_id", "kind", "account", "instance_type")
-# A GPU that is held is charged to its holder, whoever owns the machine.
-_UNASSIGNED = Q(team=None, run="")
+_BY = ("instance_id", "run", "kind", "account", "instance_type")
+# The order in which their locks are taken. The ledger's comes last.
+_LOCKED_FIRST = {"instance": 0, "allocation": 1}
 
 
 @dataclass(frozen=True)
 class Source:
-    """A machine, a type on a bill that matches no machine, or a kind of entry."""
+    """A machine, a holder of GPUs, a billed type that matches no machine, or a kind of entry."""
 
     key: str
     name: str
@@ -65,7 +65,10 @@ class Effect:
         return self.unassigned_before - self.moved
 
 
-def _key(labels: dict[str, Any]) -> str:
+def _key(labels: dict[str, Any], holders: Collection[str]) -> str:
+    # A GPU that is held is charged to its holder, whoever owns the machine.
+    if labels["run"] in holders:
+        return f"allocation:{labels['run']}"
     if labels["instance_id"]:
         return f"instance:{labels['instance_id']}"
     if labels["billed"]:
@@ -75,9 +78,10 @@ def _key(labels: dict[str, Any]) -> str:
 
 def _by_source(first: date, end: date, now: datetime) -> dict[str, spend.Total]:
     totals: dict[str, spend.Total] = defaultdict(spend.Total)
-    found = spend.between(first, end, now, by=_BY, where=_UNASSIGNED, detailed=True)
+    found = spend.between(first, end, now, by=_BY, where=Q(team=None), detailed=True)
+    holders = set(Allocation.objects.filter(team=None).order_by().values_list("run", flat=True))
     for labels, total in found.lines:
-        totals[_key(labels)] += total
+        totals[_key(labels, holders)] += total
     return totals
 
 
@@ -95,6 +99,8 @@ def sources(first: date, end: date) -> list[Source]:
                 str(part) for part in (machine.instance_type, machine.account) if part
             )
             found.append(Source(key, str(machine), detail, machine.get_absolute_url(), total))
+        elif kind == "allocation":
+            found.append(Source(key, rest, "GPUs allocated with no team", "", total))
         elif kind == "bill":
             instance_type, _, account = rest.partition(":")
             detail = f"Billed, with no machine to match · {names.get(account, account)}"
@@ -135,12 +141,14 @@ def assign(order: Order, *, actor: audit.Actor) -> Effect:
     """The ledger follows within seconds. What had a team keeps it."""
     effect = preview(order)
     payer: dict[str, Any] = {"team": order.team, "purpose": order.purpose, "owner": order.owner}
-    # Machines first, since the instances' lock comes before the ledger's.
-    for key in sorted(set(order.sources), key=lambda key: not key.startswith("instance:")):
+    since = midnight(order.since)
+    for key in sorted(set(order.sources), key=lambda key: _LOCKED_FIRST.get(key.split(":")[0], 2)):
         kind, _, rest = key.partition(":")
         if kind == "instance":
-            machine, since = Instance.objects.get(pk=rest), midnight(order.since)
+            machine = Instance.objects.get(pk=rest)
             ownership.assign_where_unowned(machine, **payer, since=since, actor=actor)
+        elif kind == "allocation":
+            allocations.assign_where_unowned(rest, **payer, since=since, actor=actor)
         elif kind == "bill":
             instance_type, _, account = rest.partition(":")
             rule = BillAssignment(account=account, instance_type=instance_type, since=order.since)

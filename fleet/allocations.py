@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from copy import copy
 from datetime import datetime
 from fractions import Fraction
 
@@ -125,6 +126,28 @@ def preempt(allocation: Allocation, *, actor: audit.Actor) -> None:
             team_id=allocation.team_id,
         )
         notifications.notify([told])
+
+
+@transaction.atomic
+def assign_where_unowned(
+    run: str, *, team: Team, purpose: str, owner: str, since: datetime, actor: audit.Actor
+) -> None:
+    """Charge a team for what `run` has held with none. Time before `since` stays unassigned."""
+    locks.hold_until_commit("allocations")
+    unfinished = Q(ended_at=None) | Q(ended_at__gt=since)
+    moved = list(Allocation.objects.filter(unfinished, run=run, team=None))
+    for allocation in moved:
+        if allocation.started_at < since:
+            earlier = copy(allocation)
+            earlier.pk, earlier.ended_at, earlier.preempted = None, since, False
+            earlier.save(force_insert=True)
+            allocation.started_at = since
+        allocation.team = team
+        allocation.purpose = teams.purpose_named(purpose) or allocation.purpose
+        allocation.owner = teams.tidy(owner) or allocation.owner
+        allocation.save(update_fields=["started_at", "team", "purpose", "owner"])
+        audit.record(actor, "assigned", allocation, {"team": (None, team), "since": (None, since)})
+    _changed({allocation.gpu_id for allocation in moved}, since)
 
 
 def end(allocations: QuerySet[Allocation], at: datetime, *, preempted: bool = False) -> bool:

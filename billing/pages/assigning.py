@@ -63,7 +63,6 @@ def unassigned(request: Request) -> HttpResponse:
         "page": page_of(request, found),
         "whole": by_team.total,
         "total": nobody,
-        "held": nobody.micros - sum(source.total.micros for source in found) >= 10_000,
         "rules": [
             (rule, names.get(rule.account, rule.account))
             for rule in BillAssignment.objects.select_related("team")

@@ -43,6 +43,30 @@ def test_unassigned_spend_moves_from_a_date_by_what_the_preview_said(world):
     assert by_team(world)["Speech"] == 30
 
 
+def test_gpus_allocated_with_no_team_move_from_a_date_and_stay_held(world):
+    world.go_to(2026, 11, 11)
+    world.post("teams", name="Speech")
+    world.enroll(gpu_hourly_rate="1").report(0, 0)
+    [held] = world.post("allocations", run="trial: 1")["results"]
+    world.go_to(2026, 11, 14)
+    world.meter()
+    found = {
+        source["id"]: Decimal(source["cost"])
+        for source in world.get("spend/unassigned/")["results"]
+    }
+    assert (found["allocation:trial: 1"], sum(found.values())) == (72, 144)
+
+    effect = world.post(
+        "spend/assign", sources=["allocation:trial: 1"], team="Speech", since="2026-11-12"
+    )
+    settle(world)
+
+    assert Decimal(effect["moved"]) == 48
+    assert by_team(world) == {"Unassigned": 96, "Speech": 48}
+    still = world.get(f"allocations/{held['id']}/")
+    assert (still["team"], still["ended_at"]) == ("Speech", None)
+
+
 def test_the_page_previews_before_it_assigns_and_names_what_cannot_move(world, page_as):
     world.aws.price("g5.xlarge", "1")
     machine = world.aws.launch(tags={"Name": "<b>box"})
