@@ -119,6 +119,8 @@ class Instance(models.Model):
 
     @property
     def state_label(self) -> str:
+        if self.asked_to == "start" and self.state == InstanceState.STOPPED:
+            return "Waiting to start"  # for its budget, or for AWS
         if self.asked_to:
             return {"start": "Starting", "stop": "Stopping", "terminate": "Terminating"}[
                 self.asked_to

@@ -275,6 +275,7 @@ def test_starting_a_stopped_instance_is_held_like_a_launch(runs, aws, pages):
     pages.post(start_page)
     world.work(7200, step=3600)
     assert (aws.count("StartInstances"), committed(world, budget)) == (0, 0)
+    assert ">Waiting to start<" in pages.get("/fleet/instances/").text
 
     hold = Hold.objects.undecided().get()
     form = {"decision": "approve", "reason": "For the demo"}

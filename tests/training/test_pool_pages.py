@@ -54,6 +54,15 @@ def test_the_form_for_hosts_offers_only_those_that_no_other_pool_has(runs, pages
     assert "does not autoscale" in pages.get(f"/fleet/pools/{pool.pk}/kubernetes/").text
 
 
+def test_a_pool_at_its_target_says_when_its_account_turns_read_only(cloud, runs, world, pages):
+    url = make(world, min_size=0, max_size=1).get_absolute_url()
+    for mode, blocked in (("read_only", True), ("operate", False)):
+        world.api.patch(f"/api/v1/cloud-accounts/{world.account.pk}/", {"mode": mode})
+        runs.work(20)
+        assert ("The account main is read-only" in pages.get(url).text) == blocked
+    assert not Launch.objects.exists()
+
+
 def test_a_pools_page_follows_it_from_launch_to_deletion(cloud, runs, world, pages):
     pool = make(world, name="<b>small</b>", max_size=1)
     url, delete = pool.get_absolute_url(), f"/fleet/pools/{pool.pk}/delete/"

@@ -60,6 +60,16 @@ def launch(pool: Pool, count: int, now: datetime) -> tuple[Launch | None, str]:
     return admitted, asking.refusal or (f"{short[0].message} It is trying again." if short else "")
 
 
+def lack_of_access(pool: Pool) -> str:
+    """Worth showing at its target too, since it can then neither grow nor shrink."""
+    try:
+        if pool.profile:
+            pool.profile.account.check_operable(pool.profile.region)
+    except ValidationError as refusal:
+        return " ".join(refusal.messages)
+    return ""
+
+
 def withdraw(pool: Pool) -> None:
     if pool.held_since:
         admission.gate().withdraw(RequestKind.POOL, pool.pk)

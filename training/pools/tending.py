@@ -155,7 +155,7 @@ class _Look:
                 self._note(Action.WAIT, obstacle)
         if self.launching or not all(member.ready for member in drawn.staying):
             pool.growing_at = self.now
-        pool.obstacle = obstacle
+        pool.obstacle = growing.lack_of_access(pool) or obstacle
 
     def _sample(self, readings: Readings) -> bool:
         """Returns whether it was time for one."""
