@@ -96,11 +96,9 @@ def _reports(freshness: Freshness) -> Reports:
     )
     about = counts["waiting"], freshness.oldest_report_at, counts["set_aside"]
     if freshness.readings:
-        slow = "They arrive faster than they are stored. Add a worker for the reports queue."
-        if settings.GPULEDGER_EMBEDDED:
-            slow = "They arrive faster than they are stored. Move to PostgreSQL if this lasts."
-        cause = how_to_revive("quick") if freshness.meter_stopped_at else slow
-        return Reports(*about, State.FAILING, f"None is lost, but GPU readings are stale. {cause}")
+        more = "move to PostgreSQL" if settings.GPULEDGER_EMBEDDED else "add a worker"
+        advice = f"None is lost. {how_to_revive('reports')} If they only keep growing, {more}."
+        return Reports(*about, State.FAILING, advice)
     if counts["set_aside"]:
         advice = "Some could not be stored, and are kept. An admin can see why, and retry them."
         return Reports(*about, State.WARNING, advice)

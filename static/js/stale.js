@@ -1,4 +1,4 @@
-// The warning that figures are stale. It polls, since a dead worker sends no message.
+// The warnings that figures are stale, or cloud actions paused. It polls, since a dead worker sends no message.
 (() => {
   const POLL_MS = 10_000;
   const banner = document.getElementById("stale");

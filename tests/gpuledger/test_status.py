@@ -46,7 +46,7 @@ def test_an_installation_that_keeps_up_says_so_and_warns_nowhere(healthy, pages)
 
 @pytest.mark.parametrize("path", ["/", "/budgets/new/", "/admin/", "/admin/core/team/", "/status/"])
 def test_a_stopped_meter_shows_on_every_kind_of_page_until_it_runs(healthy, pages, path):
-    warning = "Spend and budgets are stale since 10 Nov 2026, 10:00 UTC. The meter is not running"
+    warning = "Spend and budgets have been stale since 10 Nov 2026, 10:00 UTC. The meter is not"
     healthy.wait(seconds=31)
     assert words(pages, path).count(warning) == 1
     healthy.meter()
@@ -154,6 +154,13 @@ def test_paused_cloud_actions_show(healthy, pages):
     status = healthy.get("status/")
     assert (status["state"], status["cloud_paused_at"]) == ("warning", "2026-11-10T10:00:00Z")
     assert "paused since 10 Nov 2026, 10:00 UTC" in words(pages, "/status/")
+    for path in ("/status/", "/status/banner/", "/admin/"):
+        assert "No machine is launched" in words(pages, path)
+
+
+@pytest.mark.parametrize("path", ["/budgets/new/", "/nowhere/"])
+def test_a_form_or_an_error_is_never_fetched_again(pages, path):
+    assert "data-live" not in pages.get(path).text
 
 
 def test_the_warning_takes_four_queries_however_many_regions_are_stale(healthy):
