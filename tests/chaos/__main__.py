@@ -35,7 +35,7 @@ def main():
 
 def _try(mode, asked, folder, moto):
     tell(f"\n{mode.capitalize()} mode, seed {asked.seed}")
-    rounds = faults.plan(mode, asked.kills if mode == "production" else 0, asked.seed)
+    rounds = faults.plan(asked.kills, asked.seed) if mode == "production" else faults.EMBEDDED_PLAN
     began = time.monotonic()
     result = trial.run(folder / mode, mode, moto, rounds, seed=asked.seed, tell=tell)
     tell(f"{result.kills.total()} kills: {_listed(result.kills)}")

@@ -1,8 +1,12 @@
-"""Answers each line of evidence with a line that lists what is wrong."""
+"""Answers each line of evidence with a line that lists what is wrong.
+
+Until the last chance, the first thing wrong is enough to say that it is too early.
+"""
 
 import json
 import os
 import sys
+from itertools import islice
 
 import django
 
@@ -14,7 +18,8 @@ def main():
 
     for line in sys.stdin:
         evidence = json.loads(line)
-        print(json.dumps([found for audit in AUDITS for found in audit(evidence)]), flush=True)
+        found = (violation for audit in AUDITS for violation in audit(evidence))
+        print(json.dumps(list(found if evidence["last_chance"] else islice(found, 1))), flush=True)
 
 
 if __name__ == "__main__":

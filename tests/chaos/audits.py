@@ -210,7 +210,12 @@ def machines(evidence):
     """AWS has the machines that were asked for and no others, and the fleet lists each once."""
     made = Counter(machine["name"] for machine in evidence["at_aws"])
     finished = Counter(Launch.objects.filter(state="launched").values_list("name", flat=True))
-    for name in made.keys() | evidence["launches"].keys():
+    # A run that finds no free GPU launches a machine, which must not outlive it.
+    for_runs = set(Launch.objects.exclude(run="").values_list("name", flat=True))
+    for name in for_runs:
+        if made[name] > 1:
+            yield f"{name} asked for 1 machine, and AWS made {made[name]}"
+    for name in (made.keys() - for_runs) | evidence["launches"].keys():
         if made[name] != (asked := evidence["launches"].get(name, 0)):
             yield f"{name} asked for {asked} machines, and AWS made {made[name]}"
         elif finished[name] != 1:
@@ -218,7 +223,8 @@ def machines(evidence):
     in_cloud = Instance.objects.exclude(account=None)
     listed = Counter(in_cloud.values_list("provider_id", "state", "attempt__launch__name"))
     for machine in evidence["at_aws"]:
-        wanted = "terminated" if machine["id"] in evidence["terminated"] else "running"
+        ended = machine["id"] in evidence["terminated"] or machine["name"] in for_runs
+        wanted = "terminated" if ended else "running"
         if machine["state"] != wanted:
             yield f"{machine['id']} is {machine['state']} at AWS, and should be {wanted}"
         if listed.pop((machine["id"], machine["state"], machine["name"]), 0) != 1:
@@ -242,4 +248,5 @@ def runs(evidence):
         yield f"{held} GPUs are still held"
 
 
-AUDITS = (samples, agents, rollups, money, alerts, machines, runs)
+AUDITS = (machines, runs, alerts, money, agents, samples, rollups)
+"""Those that wait longest for work to be finished come first."""

@@ -130,48 +130,44 @@ class Faults:
 OUTSIDE = ("stop_mail_server", "throttle_aws", "hang_aws")
 """These last until everything else in their round has recovered."""
 
-# At most one of these opens a round, while everything is still up.
+EMBEDDED_PLAN = (
+    ("kill_workers_in_launch", "kill_agent"),
+    ("fill_database_disk",),
+    ("kill_workers_in_mail",),
+)
+"""Its workers are threads of the server, so each of these kills is of that."""
+
+_KILLS = ("web", "worker", "beat", "redis", "postgresql", "agent")
+# One of these opens each round, while everything is up. With each, whom it kills.
 _OPENINGS = {
-    "embedded": [
-        ["fill_database_disk"],
-        ["kill_workers_in_launch"],
-        ["kill_workers_in_mail"],
-        ["kill_web"],
-    ],
-    "production": [
-        *([name] for name in OUTSIDE),
-        ["fill_database_disk"],
-        ["fill_agent_disk", "kill_every_web"],
-        ["skew_agent"],
-        ["kill_every_web", "skew_agent"],
-        ["lose_launch_reply"],
-        ["kill_workers_in_launch"],
-        ["kill_workers_in_mail"],
-        ["kill_postgresql_in_launch"],
-        ["kill_postgresql_in_mail"],
-    ],
+    **{(name,): () for name in OUTSIDE},
+    ("fill_database_disk",): (),
+    ("fill_agent_disk", "kill_every_web"): ("web", "web"),
+    ("skew_agent",): ("agent", "agent"),
+    ("kill_every_web", "skew_agent"): ("web", "web", "agent", "agent"),
+    ("lose_launch_reply",): (),
+    ("kill_workers_in_launch",): ("worker", "worker"),
+    ("kill_workers_in_mail",): ("worker", "worker"),
+    ("kill_postgresql_in_launch",): ("postgresql",),
+    ("kill_postgresql_in_mail",): ("postgresql",),
 }
-_KILLS = {
-    "embedded": (["kill_agent"], 1),
-    "production": (
-        ["kill_web", "kill_worker", "kill_beat", "kill_redis", "kill_postgresql", "kill_agent"],
-        3,
-    ),
-}
+_AT_ONCE = 3
 
 
-def plan(mode, kills, seed):
-    """Rounds with every fault, and at least this many kills."""
-    chance, (names, at_once) = random.Random(seed), _KILLS[mode]
-    deck = _dealt(names, chance)
-    for played, opening in enumerate(_dealt(_OPENINGS[mode], chance)):
-        if kills <= 0 and played >= len(_OPENINGS[mode]):
+def plan(kills, seed):
+    """Rounds for production mode, with every fault and at least this many kills."""
+    chance = random.Random(seed)
+    deck = _dealt(_KILLS, chance)
+    for played, opening in enumerate(_dealt(list(_OPENINGS), chance)):
+        if kills <= 0 and played >= len(_OPENINGS):
             return
-        drawn = dict.fromkeys(next(deck) for _ in range(at_once))
-        # A process that the opening has dealt with cannot be killed again.
-        struck = [n for n in drawn if not any(n.removeprefix("kill_") in o for o in opening)]
-        yield [*opening, *struck]
-        kills -= len(struck) + sum(name.startswith(("kill_", "skew_")) for name in opening)
+        dead = _OPENINGS[opening]
+        # PostgreSQL ends by itself on a full disk.
+        spared = ("postgresql",) if "fill_database_disk" in opening else dead
+        drawn = dict.fromkeys(next(deck) for _ in range(_AT_ONCE))
+        victims = [victim for victim in drawn if victim not in spared]
+        yield [*opening, *(f"kill_{victim}" for victim in victims)]
+        kills -= len(dead) + len(victims)
 
 
 def _dealt(cards, chance):

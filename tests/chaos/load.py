@@ -76,7 +76,7 @@ class Load:
 
     def _terminate(self, chance):
         listed = self._ask("instances/?state=running") or {"results": []}
-        running = [row for row in listed["results"] if row["provider_id"].startswith("i-")]
+        running = [row for row in listed["results"] if row["name"] in self.launches]
         if wanted := [row for row in running if row["provider_id"] not in self.terminated]:
             chosen = chance.choice(wanted)
             self._insist(f"instances/{chosen['id']}/terminate/", {})

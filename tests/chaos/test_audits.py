@@ -16,6 +16,7 @@ from fleet.models import (
     Allocation,
     HourRollup,
     Instance,
+    Launch,
     MinuteRollup,
     RunningInterval,
     SampleChunk,
@@ -141,6 +142,8 @@ def test_a_machine_that_is_doubled_leaked_or_unlisted_is_noticed(world):
         evidence["at_aws"].append(machine | {"id": "i-2"})
     with objects("should be terminated") as evidence:
         evidence["terminated"].append(machine["id"])
+    with objects("should be terminated"):
+        Launch.objects.update(run="run")
     with objects("does not bear out"):
         Instance.objects.update(state="terminated")
     with objects("is not listed once"):
@@ -183,9 +186,7 @@ def test_a_crash_a_traceback_and_any_error_but_a_fair_503_are_noticed():
 
 
 def test_a_seed_gives_one_plan_with_every_fault():
-    rounds = list(faults.plan("production", 50, seed=7))
-    assert (
-        rounds == list(faults.plan("production", 50, 7)) != list(faults.plan("production", 50, 8))
-    )
+    rounds = list(faults.plan(50, seed=7))
+    assert rounds == list(faults.plan(50, 7)) != list(faults.plan(50, 8))
     every = {name for name in vars(faults.Faults) if not name.startswith("_")}
     assert {name for names in rounds for name in names} == every

@@ -33,6 +33,10 @@ def run(folder, mode, moto, rounds, *, copies=2, seed=1, patient=True, tell=prin
     If `patient`, what the last faults left leased waits out its real time.
     """
     chance, began = random.Random(seed), time.time()
+
+    def tell_when(news):
+        tell(f"{time.time() - began:4.0f} s  {news}")
+
     moto.reset()
     with Installation(folder, mode, moto, copies=copies, seed=seed) as site:
         site.recover()
@@ -40,15 +44,15 @@ def run(folder, mode, moto, rounds, *, copies=2, seed=1, patient=True, tell=prin
         with Load(site, seed) as load, _hurrying(site):
             striker = faults.Faults(site, load, chance)
             for names in rounds:
-                tell(f"{time.time() - began:4.0f} s  {', '.join(names).replace('_', ' ')}")
+                tell_when(", ".join(names).replace("_", " "))
                 _play(names, site, striker, chance)
-        tell(f"{time.time() - began:4.0f} s  waiting for the work to be finished")
+        tell_when("no more faults")
         with ExitStack() as stack:
             if not patient:
                 stack.enter_context(_hurrying(site))
             deaf = _live_updates(site)
             _stop_agents(site)
-            evidence, violations = _audit(site, load, began)
+            evidence, violations = _audit(site, load, began, tell_when)
         violations += deaf + misconduct(site)
         return Result(_kills(site), _figures(site, evidence), violations)
 
@@ -109,20 +113,23 @@ def _stop_agents(site):
         agent.process.stop()
 
 
-def _audit(site, load, began):
+def _audit(site, load, began, tell):
     """Audit until nothing is wrong, since work may be under way, or until it is too late."""
-    deadline = time.monotonic() + _SETTLING_S
+    deadline, awaited = time.monotonic() + _SETTLING_S, None
     # Django can be set up for only one installation, so each has an auditor of its own.
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     command = [sys.executable, "-m", "tests.chaos.auditor"]
     with subprocess.Popen(command, env=site.server.env, cwd=site.folder, **pipes) as auditor:
         while True:
-            evidence = _evidence(site, load, began)
+            evidence = _evidence(site, load, began) | {"last_chance": time.monotonic() > deadline}
             print(json.dumps(evidence), file=auditor.stdin, flush=True)
             violations = json.loads(auditor.stdout.readline())
-            if not violations or time.monotonic() > deadline:
+            if not violations or evidence["last_chance"]:
                 return evidence, violations
-            time.sleep(4)
+            if violations != awaited:
+                tell(f"waiting, because {violations[0]}")
+            awaited = violations
+            time.sleep(3)
 
 
 def _evidence(site, load, began):
