@@ -52,7 +52,7 @@ def test_each_of_many_reports_at_once_gets_its_own_answer_and_only_sound_ones_ar
         assert abs(json.loads(answers[0][1])["server_time"] / 1000 - time.time()) < PATIENCE
         assert "The report cannot be read" in answers[3][1].decode()
         eventually(lambda: server.api.get("status/")["reports"]["waiting"] == 0)
-        kept = {gpu["uuid"]: gpu["host"] for gpu in server.api.list("gpus/")}
+        kept = {gpu["uuid"]: gpu["host_name"] for gpu in server.api.list("gpus/")}
         assert kept == {"GPU-beside-bad-ones": "n0", "GPU-small": "n1", "GPU-large": "n2"}
         for uuid in kept:
             assert len(server.api.get(f"gpus/{uuid}/samples/")["samples"]) == 1
