@@ -73,10 +73,8 @@ def insert(
 
     A row takes the place of any that has the same values in the columns `replacing`.
     """
-    unnamed = [
-        f for f in model._meta.concrete_fields if not f.primary_key and f.column not in names
-    ]
-    rest = {str(field.column): field.get_default() for field in unnamed} | shared
+    fields = [field for field in model._meta.concrete_fields if not field.primary_key]
+    rest = {str(f.column): f.get_default() for f in fields if f.column not in names} | shared
     names, whole = (*names, *rest), [(*row, *rest.values()) for row in rows]
     statement = f"INSERT INTO {_table(model)} ({', '.join(map(_quote, names))}) "
     if connection.vendor == "postgresql":
