@@ -1,4 +1,5 @@
 import gc
+import shutil
 from datetime import UTC, datetime
 from functools import cache
 
@@ -16,7 +17,7 @@ from rest_framework.test import APIClient
 from core import logins, people
 from core.models import ApiToken, User
 from tests.support.fixtures import aws, launcher, moto_process, world  # noqa: F401
-from tests.support.server import migrated_database
+from tests.support.server import migrated_database, migrated_sqlite_file
 from tests.support.smtp import SmtpServer
 
 hypothesis_settings.register_profile(
@@ -89,17 +90,23 @@ def pytest_unconfigure():
 
 
 @pytest.fixture(scope="session")
-def django_db_modify_db_settings(django_db_modify_db_settings, request):
-    """On PostgreSQL, workers copy one migrated database."""
-    if hasattr(request.config, "workerinput") and connection.vendor == "postgresql":
+def django_db_modify_db_settings(django_db_modify_db_settings):
+    """Migrating takes ten seconds, so the database starts as a copy of a migrated one."""
+    if connection.vendor == "postgresql":
         connection.settings_dict["TEST"]["TEMPLATE"] = migrated_database()
+    else:
+        shutil.copy(migrated_sqlite_file(), connection.settings_dict["TEST"]["NAME"])
+
+
+@pytest.fixture(scope="session")
+def django_db_keepdb():
+    return connection.vendor == "sqlite"  # or Django would delete the copy
 
 
 @pytest.fixture(scope="session")
 def django_db_setup(django_db_setup, django_db_blocker):
-    if connection.settings_dict["TEST"].get("TEMPLATE"):
-        with django_db_blocker.unblock():
-            call_command("flush", interactive=False, verbosity=0)  # the original's one user
+    with django_db_blocker.unblock():
+        call_command("flush", interactive=False, verbosity=0)  # the original's one user
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import atexit
 import fcntl
+import hashlib
 import json
 import os
 import re
@@ -175,7 +176,7 @@ class Server:
                 template = _ORIGINAL_DATABASE if original else "DEFAULT"
                 self.env["DATABASE_URL"] = stack.enter_context(_throwaway_database(template))
                 if "REDIS_URL" not in self.env:
-                    self.env |= stack.enter_context(_redis_namespace())
+                    self.env |= stack.enter_context(redis_namespace())
             if original:
                 shutil.copytree(original / "data", self.home)
                 self._api = Api(self.url, (original / "token").read_text())
@@ -193,7 +194,7 @@ class Server:
         self.processes.append(Process(command, self.env | (env or {}), log_path))
         return self.processes[-1]
 
-    def run(self, *arguments, env=None):
+    def run(self, *arguments, env=None, seconds=PATIENCE):
         """Run a `gpuledger` command to its end."""
         return subprocess.run(
             [*self.command, *arguments],
@@ -201,7 +202,7 @@ class Server:
             cwd=self.folder,
             capture_output=True,
             text=True,
-            timeout=PATIENCE,
+            timeout=seconds,
         )
 
     def serve(self, command="serve", *flags):
@@ -264,18 +265,34 @@ class Server:
 
 def _original(mode):
     """The folder of an installation that is never started: migrated, and with one API token."""
-    folder = _ORIGINALS / mode
-    with (_ORIGINALS / f"{mode}.lock").open("w") as lock:
+    folder = _ORIGINALS / mode if mode == "production" else _kept_between_runs()
+    with folder.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "token").exists():
-            folder.mkdir(exist_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)  # left by a process that failed here
+            folder.mkdir()
             env = {}
             if mode == "production":
-                _drop_database(_ORIGINAL_DATABASE)  # left by a process that failed here
+                _drop_database(_ORIGINAL_DATABASE)
                 env["DATABASE_URL"] = _create_database(_ORIGINAL_DATABASE)
-            token = Server(folder, env=env, empty=True).api.token
-            (folder / "token").write_text(token)
+            server = Server(folder, env=env, empty=True)
+            made = server.run("create_token", "robot", "--role", "admin", seconds=10 * PATIENCE)
+            assert made.returncode == 0, made.stderr
+            (folder / "token").write_text(made.stdout.strip())
     return folder
+
+
+def _kept_between_runs():
+    """A folder that is named after the migrations, so that a change to them leads to a new one."""
+    sources = [CHECKOUT / "requirements.txt", *sorted(CHECKOUT.glob("*/migrations/*.py"))]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    (cache := CHECKOUT / ".pytest_cache/originals").mkdir(parents=True, exist_ok=True)
+    return cache / digest[:16]
+
+
+def migrated_sqlite_file():
+    """A SQLite database to copy."""
+    return _original("embedded") / "data/gpuledger.sqlite3"
 
 
 def migrated_database():
@@ -358,7 +375,7 @@ def _throwaway_database(template):
 
 
 @contextmanager
-def _redis_namespace():
+def redis_namespace():
     url = os.environ.get("REDIS_URL") or "redis://127.0.0.1:6379/0"
     prefix = f"gpuledger-tests-{secrets.token_hex(6)}"
     with redis.Redis.from_url(url, socket_timeout=10) as client:
