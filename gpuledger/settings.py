@@ -61,6 +61,16 @@ ALLOWED_HOSTS = [
 CSRF_TRUSTED_ORIGINS = [GPULEDGER_URL]
 CSRF_FAILURE_VIEW = "core.pages.errors.csrf_failure"
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _url.scheme == "https"
+if _url.scheme == "https":
+    # Sent only on requests that came by HTTPS, so agents and scripts on loopback are as before.
+    SECURE_HSTS_SECONDS = round(environment.number("GPULEDGER_HSTS_DAYS", 180) * 86400)
+    SILENCED_SYSTEM_CHECKS = [
+        # Subdomains and browsers' preload lists are for the domain's owner to commit to.
+        "security.W005",
+        "security.W021",
+        # The proxy redirects. Behind one that does not say what it heard, a redirect would loop.
+        "security.W008",
+    ]
 SESSION_COOKIE_NAME = "gpuledger_session"
 DATA_UPLOAD_MAX_MEMORY_SIZE = 4 * 1024 * 1024
 
@@ -90,12 +100,13 @@ MIDDLEWARE = [
     "gpuledger.static_files.Middleware",
     "core.middleware.protective_headers",
     "core.middleware.refuse_nul",
-    "billing.middleware.refuse_oversize",
+    "gpuledger.request_limits.Middleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
-    "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.auth.middleware.LoginRequiredMiddleware",
+    # After the log-in check, because it stores an upload to find the token in it.
+    "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "axes.middleware.AxesMiddleware",
@@ -243,7 +254,7 @@ REST_FRAMEWORK = {
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
     "DEFAULT_PAGINATION_CLASS": "core.api.pagination.Pages",
     "DEFAULT_FILTER_BACKENDS": ["django_filters.rest_framework.DjangoFilterBackend"],
-    "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
+    "DEFAULT_SCHEMA_CLASS": "gpuledger.api_schema.AutoSchema",
     "EXCEPTION_HANDLER": "core.api.base.handle_exception",
     "TEST_REQUEST_DEFAULT_FORMAT": "json",
 }

@@ -97,6 +97,7 @@ class BillFiles(Strict):
     file = serializers.ListField(
         child=serializers.FileField(),
         allow_empty=False,
+        max_length=100,
         help_text="Repeat it for each part of one delivery. At most 100 files and 4 GB.",
     )
 

@@ -2,7 +2,12 @@ from functools import cached_property
 from typing import Any
 
 from django.utils import timezone
-from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_view
+from drf_spectacular.utils import (
+    OpenApiParameter,
+    extend_schema,
+    extend_schema_field,
+    extend_schema_view,
+)
 from rest_framework import mixins, serializers
 
 from billing import budgets, spend
@@ -17,10 +22,15 @@ MONTH = OpenApiParameter("month", str, description="YYYY-MM. Default: this month
 _FIGURES = ("amount", "spent", "committed", "forecast", "forecast_low", "forecast_high")
 
 
+@extend_schema_field({"type": "number", "minimum": 0, "exclusiveMinimum": True, "maximum": 1000})
+class _Threshold(serializers.FloatField):
+    pass
+
+
 class BudgetSerializer(Serializer):
     team = optional_team()
     emails = serializers.ListField(child=serializers.EmailField())
-    thresholds = serializers.ListField(child=serializers.FloatField(), required=False)
+    thresholds = serializers.ListField(child=_Threshold(), required=False)
     spent = Money(read_only=True, allow_null=True)
     percent_used = serializers.FloatField(read_only=True, allow_null=True)
     burn_rate = Money(read_only=True, allow_null=True, help_text="Per hour, now.")

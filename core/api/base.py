@@ -11,6 +11,7 @@ from rest_framework import exceptions, mixins, serializers, views, viewsets
 from rest_framework.response import Response
 
 from core import audit
+from core.api import limits
 from core.api.parsers import PARSERS
 from core.models import Team, User
 from core.models.organisation import name_key
@@ -26,6 +27,8 @@ def handle_exception(error: Exception, context: dict[str, Any]) -> Response | No
         return Response({"detail": "That clashes with a change made at the same moment."}, 409)
     elif isinstance(error, django_errors.RequestDataTooBig):
         return Response({"detail": "The request is larger than 4 MB."}, 413)
+    elif isinstance(error, django_errors.TooManyFieldsSent):
+        return Response({"detail": "A form can have 1,000 fields. Send JSON instead."}, 413)
     elif isinstance(error, django_errors.TooManyFilesSent):
         return Response({"detail": "A request can carry 100 files. Put more in a ZIP."}, 413)
     return views.exception_handler(error, context)
@@ -34,6 +37,8 @@ def handle_exception(error: Exception, context: dict[str, Any]) -> Response | No
 class Exact(serializers.DecimalField):
     """Takes a string, which must fit, or a JSON number, which is rounded to fit."""
 
+    MOST_DIGITS = 13
+
     def to_internal_value(self, data: Any) -> Decimal:
         if isinstance(data, float):
             # A script's 0.1 + 0.2 means 0.3. But a tiny price must not become free.
@@ -41,7 +46,7 @@ class Exact(serializers.DecimalField):
         return super().to_internal_value(data)
 
     def validate_precision(self, value: Decimal) -> Decimal:
-        if value and value.adjusted() > 12:
+        if value and value.adjusted() >= self.MOST_DIGITS:
             raise exceptions.ValidationError("That is too large.")
         trimmed = value.normalize()  # zeros at the end are not decimal places
         return super().validate_precision(trimmed if trimmed == value else value)
@@ -90,15 +95,19 @@ def optional_team() -> TeamName:
 
 
 class Strict(serializers.Serializer[Any]):
-    """A mistyped field name would otherwise be dropped without a word."""
+    """Refuses what is too long, and a mistyped name, which would be dropped without a word."""
 
     def to_internal_value(self, data: Any) -> Any:
-        unknown = isinstance(data, Mapping) and set(data) - {*self.fields, "csrfmiddlewaretoken"}
-        if unknown:
-            raise exceptions.ValidationError(
-                {name: ["There is no such field."] for name in unknown}
-            )
+        if isinstance(data, Mapping):
+            names = [name for name in data if name != "csrfmiddlewaretoken"]
+            if problems := {name: [p] for name in names if (p := self._problem(name, data))}:
+                raise exceptions.ValidationError(problems)
         return super().to_internal_value(data)
+
+    def _problem(self, name: str, data: Mapping[str, Any]) -> str | None:
+        if (field := self.fields.get(name)) is None:
+            return "There is no such field."
+        return limits.excess(field, field.get_value(data))
 
 
 class Serializer(Strict, serializers.ModelSerializer[Any]):

@@ -6,6 +6,8 @@ from django.core.exceptions import ValidationError
 from django.core.validators import ProhibitNullCharactersValidator, RegexValidator
 from django.db import models
 
+from core.limits import MOST_CHARACTERS
+
 one_line = RegexValidator(r"[\x00-\x1f\x7f]", "Use one line of plain text.", inverse_match=True)
 
 
@@ -35,15 +37,19 @@ class _ListInput(forms.CharField):
 class ListField(models.JSONField):
     """A short list, which people type with commas between the items."""
 
+    MOST_ITEMS = 50
+
     def __init__(self, *args: Any, spaces_separate: bool = True, **kwargs: Any) -> None:
         self.spaces_separate = spaces_separate
         super().__init__(*args, **kwargs)
 
     def validate(self, value: Any, model_instance: Any) -> None:
         super().validate(value, model_instance)
-        if not isinstance(value, list) or len(value) > 50:
-            raise ValidationError("Give a list of at most 50 items.")
+        if not isinstance(value, list) or len(value) > self.MOST_ITEMS:
+            raise ValidationError(f"Give a list of at most {self.MOST_ITEMS} items.")
         for item in value:
+            if len(str(item)) > MOST_CHARACTERS:
+                raise ValidationError(f"An item can have at most {MOST_CHARACTERS:,} characters.")
             ProhibitNullCharactersValidator()(item)
 
     def formfield(self, *args: Any, **kwargs: Any) -> Any:

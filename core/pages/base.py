@@ -8,10 +8,12 @@ from django import forms
 from django.contrib import messages
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.core.paginator import Page, Paginator
+from django.core.validators import MaxLengthValidator
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
 from core import access
+from core.limits import MOST_CHARACTERS
 from core.models import Purpose, User
 from core.models.organisation import UNASSIGNED
 
@@ -58,6 +60,11 @@ class _PurposeInput(forms.TextInput):
         return context | {"purposes": Purpose.objects.all()[:200]}
 
 
+def _is_a_line_with_no_limit(field: forms.Field) -> bool:
+    one_line = isinstance(field.widget, forms.TextInput | forms.PasswordInput)
+    return one_line and type(field) is forms.CharField and field.max_length is None
+
+
 class Form(forms.BaseForm):
     """Gives like fields a like control on every form."""
 
@@ -67,6 +74,8 @@ class Form(forms.BaseForm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         for name, field in self.fields.items():
+            if _is_a_line_with_no_limit(field):
+                field.validators.append(MaxLengthValidator(MOST_CHARACTERS))
             if isinstance(field, forms.DateTimeField):
                 field.widget = forms.DateTimeInput(
                     {"type": "datetime-local", "step": 1}, "%Y-%m-%dT%H:%M:%S"

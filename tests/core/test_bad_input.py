@@ -6,18 +6,20 @@ import time
 from urllib.parse import urlencode
 
 import pytest
+from django.forms import BaseForm
 
 from billing import tick
 from billing.models import BillPeriod, MeteringRequest
 from billing.reports.explorer import Question
 from billing.selection import Selection
 from billing.waste.report import Filters
+from core.limits import MOST_CHARACTERS
 from fleet.filters import GpuFilter, InstanceFilter
 from fleet.models import CloudAccount, Instance, LaunchProfile
 from tests.core.forms import values_in
 from tests.core.helpers import VALID, undone
 from tests.core.routes import all_routes, form_pages
-from tests.core.sweeps import form_checks, serializer_checks, try_each
+from tests.core.sweeps import ACCEPTED, checks_of, form_checks, serializer_checks, try_each
 from training.api.runs import RunFilter
 from training.models import Pool, Run
 
@@ -26,11 +28,13 @@ ODD_TEXT = [
     "NaN",
     "1e999999999",
     "-1",
-    "9" * 3000,
+    "9" * MOST_CHARACTERS,
     "0001-01-01T00:00:00+14:00",
     "9999-12-31T23:59:59-12:00",
 ]
-ODD_VALUES = [*ODD_TEXT, None, True, 10**30, 1e308, "\ud800", {"a": 1}, [None], [[]], ["a\x00b"]]
+ODD_VALUES = [*ODD_TEXT, None, True, 10**30, 1e308, {"a": 1}, [None], [[]], ["a\x00b"]]
+# A NUL in an address gets no further than the middleware.
+ODD_QUERIES = [*ODD_TEXT[1:], "9999-12-31", "0001-01-01"]
 # A preview and a clone are read like a submission. test_recommendations.py tries the other two.
 TRIED_ELSEWHERE = {"api:runs-preview", "api:runs-clone", "api:estimates", "api:recommendations"}
 
@@ -94,6 +98,7 @@ def test_a_refused_launch_names_the_field_and_the_cause(sample, api):
         (b'{"name": NaN}', 400, "JSON"),
         (b"\xff\xfe", 400, "JSON"),
         (b'{"\\ud800": 1}', 400, "JSON"),
+        (b'{"name": "\\ud800"}', 400, "JSON"),
         (b"[]", 400, "Expected a dictionary"),
         (b"null", 400, "No data"),
         pytest.param(b"[" * 100_000, 400, "JSON", id="deep"),
@@ -177,7 +182,7 @@ def test_no_value_in_an_agents_notice_crashes(sample, client):
     valid = {"kind": "interruption", "time": int(time.time() * 1000), "action": "stop"}
     statuses = set()
     for field in valid:
-        for value in (*ODD_VALUES, 0, -1, 2**62):
+        for value in (*ODD_VALUES, "\ud800", 0, -1, 2**62):
             with undone():
                 body = json.dumps(valid | {field: value})
                 url = "/api/v1/agent/notices/"
@@ -204,7 +209,7 @@ def test_the_latest_time_that_is_accepted_can_be_metered_and_shown(sample, api, 
         assert pages.get(url).status_code == 200
 
 
-def test_no_value_in_a_query_crashes(sample, cookie_sessions, pages):
+def test_no_value_in_a_query_crashes(sample, cookie_sessions, pages, refusals):
     fleet = [*InstanceFilter.base_filters, *GpuFilter.base_filters, "page", "page_size"]
     spend, run = [*Selection.base_fields, "page"], Run.objects.get().pk
     pool = Pool.objects.get(kind="cloud").pk
@@ -247,11 +252,34 @@ def test_no_value_in_a_query_crashes(sample, cookie_sessions, pages):
         f"/api/v1/pools/{pool}/samples/": ["start", "end"],
         f"/api/v1/pools/{pool}/kubernetes/": ["deployment", "namespace"],
     }.items():
-        for name in set(names):
-            for value in (*ODD_TEXT, "9999-12-31", "0001-01-01"):
-                joined = f"{url}{'&' if '?' in url else '?'}{urlencode({name: value})}"
-                status = pages.get(joined).status_code
-                assert status in (200, 400, 404), (url, name, value)
+        _try_odd_queries(pages, url, sorted(set(names)), refusals)
+
+
+@pytest.fixture
+def refusals(monkeypatch):
+    """The forms that have refused something. A page may ignore such a form without a word."""
+    found, add_error = [], BaseForm.add_error
+
+    def record(form, *args):
+        found.append(form)
+        add_error(form, *args)
+
+    monkeypatch.setattr(BaseForm, "add_error", record)
+    return found
+
+
+def _try_odd_queries(pages, url, names, refusals):
+    def ask(odd):
+        refusals.clear()
+        answer = pages.get(f"{url}{'&' if '?' in url else '?'}{urlencode(odd)}")
+        assert answer.status_code in (200, 400, 404), (url, odd)
+        if refusals:
+            return checks_of(refusals[0])
+        return ACCEPTED if answer.status_code == 200 else {}
+
+    # A page that is not there is refused before any row is read.
+    for group in ([n for n in names if n != "page"], {"page"} & set(names)):
+        try_each(ODD_QUERIES, group, ask)
 
 
 @pytest.mark.parametrize("url", ["/api/v1/teams/?q=%00", "/api/v1/gpus/a%00/"])

@@ -4,7 +4,7 @@ from typing import Any, cast
 
 from django.db import models
 from django.utils import timezone
-from drf_spectacular.utils import extend_schema
+from drf_spectacular.utils import extend_schema, extend_schema_field
 from rest_framework import exceptions, generics, serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -21,15 +21,16 @@ from training.models.runs import MOST_MEMORY_MIB, MOST_SAMPLES
 from training.planning.planner import Planner, Question
 
 
-class Number(serializers.FloatField):
+@extend_schema_field({"type": "number", "format": "double", "minimum": 0, "maximum": 1})
+class Share(serializers.FloatField):
     def to_internal_value(self, data: Any) -> float:
         if isinstance(data, bool):  # which Python would take for 0 or 1
             self.fail("invalid")
         return super().to_internal_value(data) + 0.0  # without the sign of -0
 
 
-def _share(about: str) -> Number:
-    return Number(required=False, allow_null=True, validators=[zero_to_one], help_text=about)
+def _share(about: str) -> Share:
+    return Share(required=False, allow_null=True, validators=[zero_to_one], help_text=about)
 
 
 def _optional_count(most: int, about: str) -> serializers.IntegerField:
@@ -110,7 +111,7 @@ class AllocationPlans(APIView):
 
 
 class AllocationPolicySerializer(Serializer):
-    serializer_field_mapping = {**Serializer.serializer_field_mapping, models.FloatField: Number}
+    serializer_field_mapping = {**Serializer.serializer_field_mapping, models.FloatField: Share}
 
     time_zone = serializers.SerializerMethodField(help_text="Change it in `organisation/`.")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from django.core.exceptions import ValidationError
@@ -47,7 +48,7 @@ def _described(name: str, own: type[serializers.Serializer[Any]]) -> type:
         fields.Count: serializers.IntegerField,
         fields.Amount: serializers.FloatField,
         fields.Switch: serializers.BooleanField,
-        fields.LoraTargets: serializers.ListField,
+        fields.LoraTargets: partial(serializers.ListField, child=serializers.CharField()),
     }
     declared: dict[str, Any] = {"settings": serializers.DictField(required=False)}
     for key, field in asking.WorkloadForm.base_fields.items():
@@ -55,6 +56,10 @@ def _described(name: str, own: type[serializers.Serializer[Any]]) -> type:
         if type(field) is fields.Choice:
             about += f": {field.listed}"
         kind = kinds.get(type(field), serializers.CharField)
+        if isinstance(field, fields.Count | fields.Amount):
+            kind = partial(kind, min_value=field.least, max_value=field.most)
+        elif isinstance(field, fields.Text):
+            kind = partial(kind, max_length=field.max_length)
         declared[key] = kind(required=field.required, allow_null=True, help_text=f"{about}.")
     return type(name, (own,), declared)
 
