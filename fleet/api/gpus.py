@@ -118,9 +118,11 @@ class Gpus(Resource):
         return Gpu.objects.in_fleet().with_state(timezone.now()).select_related("host")
 
     def get_object(self) -> Gpu:
-        # A card can move between hosts. It is wherever it reported last.
-        everywhere = Gpu.objects.with_state(timezone.now()).filter(uuid=self.kwargs["uuid"])
-        if not (gpu := everywhere.order_by("sampled_at").last()):
+        # A card can move between hosts, but no host can take it from one that still reports it.
+        now = timezone.now()
+        everywhere = Gpu.objects.with_state(now).filter(uuid=self.kwargs["uuid"])
+        first_to_have_it = everywhere.in_fleet().filter(fresh_until__gte=now).order_by("pk").first()
+        if not (gpu := first_to_have_it or everywhere.order_by("sampled_at").last()):
             raise exceptions.NotFound("No GPU has that UUID.")
         return gpu
 

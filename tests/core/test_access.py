@@ -3,9 +3,9 @@ from contextlib import nullcontext
 import pytest
 from django.test import Client
 
-from core import people
+from core import people, teams
 from core.access import Role
-from core.models import ApiToken, Team
+from core.models import ApiToken, AuditEntry, Team
 from tests.core.helpers import undone
 from tests.core.routes import all_routes
 
@@ -15,8 +15,8 @@ OPERATORS = {"ml", "admin"}
 USERS = {"viewer", "ml", "finance", "admin"}
 ANYONE = {*USERS, "nobody", "enrolment token", "agent"}
 
-# Who may read, who may write, and the routes. The whole admin site is for admins. Each user is in
-# the team that owns the rows: test_team_access.py covers the others.
+# Who may read, who may write, and the routes. The whole admin site is for admins. "ml" is an ML
+# user in the team that owns the row. One from another team is a viewer, except on FOR_ANY_TEAM.
 TABLE = [
     (ANYONE, ANYONE, "login password_reset"),
     (ANYONE, ANYONE, "join password_reset_confirm"),  # the link is the credential
@@ -105,6 +105,12 @@ TABLE = [
     (USERS, ADMIN, "api:allocation-policy api:quotas-list api:quotas-detail api:queue"),
 ]
 RULES = {name: (read, write) for read, write, names in TABLE for name in names.split()}
+# These ask which team pays. test_team_access.py tries them with another team's name and GPUs.
+FOR_ANY_TEAM = {
+    *("new_launch", "launch_profiles", "allocate", "allocate_gpu", "new_run", "preview_run"),
+    *("api:launches-list", "api:launches-preview", "api:launch-profiles-list"),
+    *("api:runs-list", "api:runs-preview", "api:allocations-list", "api:code-uploads-list"),
+}
 
 
 def test_every_route_has_a_rule():
@@ -118,6 +124,14 @@ def refused(route, response):
     return response.status_code in (401, 403) or "/login/?next=" in location
 
 
+def writes_to(route):
+    """Each that the route takes, or else one that it does not."""
+    if view := getattr(route.view, "cls", None):
+        taken = getattr(route.view, "actions", None) or dir(view)
+        return [m.upper() for m in ("post", "put", "patch", "delete") if m in taken] or ["POST"]
+    return ["POST"]
+
+
 def walk(client, may, only=""):
     """Each request whose outcome is not what `may(route, allowed)` says."""
     wrong, cookies = [], {name: morsel.value for name, morsel in client.cookies.items()}
@@ -128,9 +142,8 @@ def walk(client, may, only=""):
             continue
         if in_admin_site and may(route, ADMIN):
             continue  # what an admin may do there depends on the model: see test_admin_site.py
-        writes = ["POST"] if in_admin_site or route.is_page else ["POST", "PUT", "PATCH", "DELETE"]
         url = route.url()
-        for method in ["GET", *writes]:
+        for method in ["GET", *writes_to(route)]:
             client.cookies.load(cookies)  # one of the routes logs out
             allowed = may(route, read if method == "GET" else write)
             with undone() if allowed else nullcontext():  # a refusal leaves nothing to undo
@@ -148,6 +161,21 @@ def bearer(token):
 def test_a_session_reaches_what_its_role_may(sample, cookie_sessions, user_with, page_as, role):
     user_with(role).teams.set(Team.objects.all())
     assert walk(page_as(role), lambda route, allowed: role in allowed) == []
+
+
+def test_an_ml_user_from_another_team_reaches_only_what_a_viewer_may(sample, user_with, page_as):
+    user_with("ml").teams.set([teams.team_named("Speech")])
+    client, wrong = page_as("ml"), []
+    audited = AuditEntry.objects.count()
+    for route in all_routes():
+        if route.name.startswith("admin:") or route.name in FOR_ANY_TEAM:
+            continue
+        for allowed, methods in zip(RULES[route.name], (["GET"], writes_to(route)), strict=True):
+            for method in methods if "ml" in allowed and "viewer" not in allowed else []:
+                status = client.generic(method, route.url()).status_code
+                if status not in (403, 404, 405):
+                    wrong.append(f"{method} {route.name}: {status}")
+    assert (wrong, AuditEntry.objects.count()) == ([], audited)
 
 
 @pytest.mark.parametrize("role", Role.values)

@@ -1,21 +1,16 @@
 """An ML user operates only what their own teams pay for."""
 
+import re
+
 import pytest
 
 from core import teams
-from core.models import AuditEntry, Team
+from core.models import Team
 from fleet.models import Instance, Launch, LaunchProfile, RemoteCommand
 from tests.core.forms import submit
 from tests.core.helpers import VALID, undone
 from tests.core.routes import all_routes
-from tests.support.sample_data import COMMAND, COMMAND_OUTPUT
-
-PAGES = "start stop terminate cancel_launch drain mark_repaired release preempt"
-POSTS = (
-    "restore api:instances-start api:instances-stop api:instances-terminate api:launches-cancel "
-    "api:hosts-drain api:hosts-restore api:allocations-release api:allocations-preempt "
-    "api:gpus-repaired"
-)
+from tests.support.sample_data import COMMAND, COMMAND_OUTPUT, RUN_COMMAND, RUN_OUTPUT, RUN_SECRET
 
 
 @pytest.fixture
@@ -29,13 +24,17 @@ def member(sample, user_with):
     user_with("ml").teams.set([Team.objects.get(name="Research 1")])
 
 
-def test_another_teams_machines_launches_and_allocations_are_refused(outsider, page_as):
-    client, urls = page_as("ml"), {route.name: route for route in all_routes()}
-    audited = AuditEntry.objects.count()
-    answers = {name: client.post(urls[name].url()) for name in f"{PAGES} {POSTS}".split()}
-    answers |= {f"GET {name}": client.get(urls[name].url()) for name in PAGES.split()}
-    assert {name: a.status_code for name, a in answers.items()} == dict.fromkeys(answers, 403)
-    assert AuditEntry.objects.count() == audited
+def test_no_page_or_api_route_shows_the_inside_of_another_teams_run(outsider, page_as):
+    client = page_as("ml")
+    about_runs = [route for route in all_routes() if re.search("run|queue|attention", route.name)]
+    seen = "".join(client.get(route.url()).getvalue().decode() for route in about_runs)
+    assert "pretrain-1" in seen
+    assert [text for text in (RUN_COMMAND, RUN_OUTPUT, RUN_SECRET) if text in seen] == []
+
+
+@pytest.mark.parametrize("route", ["runs", "runs/preview"])
+def test_a_run_cannot_be_charged_to_another_team(outsider, api_as, route):
+    assert api_as("ml").post(f"/api/v1/{route}/", VALID["runs"]).status_code == 403
 
 
 def test_a_machine_that_nobody_owns_is_for_admins(member, api_as):

@@ -10,12 +10,14 @@ import pytest
 import uvicorn
 from asgiref.sync import sync_to_async
 from django.db import connections, transaction
+from django.utils import timezone
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from core import live, people
+from core.access import Role
 from core.live import consumer
-from core.models import ApiToken
+from core.models import ApiToken, User
 from gpuledger.asgi import application
 
 PATIENCE_S = 20
@@ -76,6 +78,21 @@ def test_every_listener_with_a_token_hears_of_a_change(listen, bearer, api):
         assert (next_topic(one), next_topic(other)) == ("spend", "spend")
 
 
+def test_every_role_is_let_in_and_hears_only_what_has_changed(listen, page_as, settings):
+    for role in Role.values:  # each in no team, so to them every row is another team's
+        with listen(cookie_of(page_as(role)), settings.GPULEDGER_URL) as stream:
+            live.publish("runs")
+            assert json.loads(stream.recv(PATIENCE_S)) == {"topic": "runs"}
+
+
+def test_the_live_stream_is_the_only_websocket_route():
+    routes = application.application_mapping["websocket"].routes
+    assert [(str(route.pattern), route.callback.consumer_class) for route in routes] == [
+        ("ws/live/", consumer.LiveConsumer),
+        ("", consumer.RefusingConsumer),
+    ]
+
+
 def test_a_session_is_let_in_from_our_own_pages(listen, address, pages, settings):
     for origin in (settings.GPULEDGER_URL, f"http://{address}"):
         with listen(cookie_of(pages), origin) as stream:
@@ -106,6 +123,19 @@ def test_revoking_the_token_ends_the_stream(listen, bearer):
 def test_logging_out_ends_the_stream(listen, pages, settings):
     with listen(cookie_of(pages), settings.GPULEDGER_URL) as stream:
         pages.post("/logout/")
+        assert close_code(stream) == 4401
+
+
+@pytest.mark.parametrize("change", [{"is_active": False}, {"password": "another"}])
+def test_deactivation_or_a_new_password_ends_a_sessions_stream(listen, pages, settings, change):
+    with listen(cookie_of(pages), settings.GPULEDGER_URL) as stream:
+        User.objects.update(**change)
+        assert close_code(stream) == 4401
+
+
+def test_a_token_that_expires_ends_the_stream(listen, bearer):
+    with listen(bearer) as stream:
+        ApiToken.objects.update(expires_at=timezone.now())
         assert close_code(stream) == 4401
 
 
