@@ -60,14 +60,15 @@ def _commands(token: str) -> dict[str, object]:
     server = settings.GPULEDGER_URL
     curl = f'curl -fsS -H "Authorization: Bearer {token}"'
     script = shlex.quote(server + reverse("agent_install"))
-    install = f"{curl} {script} | sudo GPULEDGER_TOKEN={token} sh -s"
+    # It ends with --, so that the agent's flags can be added to any of them.
+    install = f"{curl} {script} | sudo GPULEDGER_TOKEN={token} sh -s --"
     return {
         "token": token,
         "on_prem": install,
-        "on_aws": f"{install} -- --cloud aws",
+        "on_aws": f"{install} --cloud aws",
         "by_hand": f"{curl} -O {shlex.quote(server + reverse('agent_file'))}\n"
         f"GPULEDGER_TOKEN={token} python3 gpuledger-agent.pyz --server {shlex.quote(server)}",
-        "with_runs": f"{install} -- --allow-runs",
+        "with_runs": f"{install} --allow-runs",
         "unit": distribution.systemd_unit(server),
         "server": server,
         "over_http": urlsplit(server).scheme == "http",

@@ -50,6 +50,7 @@
     byId("uploaded").hidden = false;
     byId("uploaded").lastElementChild.textContent = `Use ${stored.name}: ${stored.files.toLocaleString("en")} file${stored.files === 1 ? "" : "s"}`;
     form.elements.git_url.value = form.elements.git_ref.value = "";
+    form.elements.name.value ||= stored.name.replace(/\.(zip|tgz|tar\.gz)$/i, ""); // as the client does
     preview();
     return true;
   }

@@ -31,9 +31,10 @@ def test_a_folder_is_submitted_followed_cancelled_and_cloned(tmp_path, browser):
 
         page.goto("/runs/")
         page.get_by_role("link", name="Submit a run").click()
-        page.get_by_label("Name").fill("greet")
         page.get_by_label("Command", exact=True).fill("sh job.sh")
         page.get_by_label("Choose a folder").set_input_files(folder)
+        expect(page.get_by_label("Name")).to_have_value("project")
+        page.get_by_label("Name").fill("greet")
         expect(page.get_by_label("Use project: 2 files")).to_be_checked()
         page.get_by_text("More: set-up").click()
         page.get_by_label("Environment").fill("no equals sign")

@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from django.utils import timezone
 
 from fleet.models import Host, Instance
+from tests.core.forms import submit
 from tests.support.world import bearer, claim
 
 
@@ -45,6 +46,11 @@ def test_the_token_gives_an_on_prem_host_its_team_and_rate(world):
         "Vision",
         "1.500000",
     )
+
+
+def test_flags_can_be_added_to_each_install_line(pages):
+    page = submit(pages, "/settings/hosts/add/").text
+    assert page.count(" sh -s") == page.count(" sh -s --") == 3
 
 
 def test_a_repeated_enrolment_finds_the_same_host_even_on_a_single_use_token(world):
