@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 ISOLATED := GPULEDGER_HOME="$(CURDIR)/.venv/scratch" AWS_EC2_METADATA_DISABLED=true \
 	AWS_ACCESS_KEY_ID=testing AWS_SECRET_ACCESS_KEY=testing AWS_ENDPOINT_URL=http://127.0.0.1:9
 
-.PHONY: run demo test check chaos
+.PHONY: run demo test check bench fuzz chaos
 
 run: .venv/installed
 	@exec $(BIN)/gpuledger serve $(ARGS)
@@ -18,8 +18,30 @@ demo: .venv/installed
 test: .venv/installed-dev
 	@$(ISOLATED) $(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
+# One of them, with its own flags: make bench BENCH=fleet_load ARGS="--seconds 60"
+BENCH ?= fleet_load page_latency queue_decisions
+# MLflow is only measured against, so it gets its own environment.
+MLFLOW ?= $(CURDIR)/.venv/mlflow
+bench: .venv/installed-dev
+	@$(PIP) $$(grep '^psutil==' requirements-bench.txt)
+	@test -z '$(filter fleet_load,$(BENCH))' -o -x $(MLFLOW)/bin/mlflow || { \
+		$(PYTHON) -m venv $(MLFLOW) && $(MLFLOW)/bin/pip install --quiet \
+			--disable-pip-version-check $$(grep '^mlflow==' requirements-bench.txt); }
+	@missed=0; for name in $(BENCH); do \
+		PATH="$$PATH:$(MLFLOW)/bin" $(ISOLATED) $(BIN)/python benchmarks/$$name.py $(ARGS) \
+			|| missed=1; \
+	done; exit $$missed
+
 chaos: .venv/installed-dev
 	@$(ISOLATED) $(BIN)/python -m tests.chaos $(ARGS)
+
+# It brings a pytest and a hypothesis of its own choosing, so it gets its own environment.
+FUZZER ?= .venv/fuzzer
+fuzz: .venv/installed-dev
+	@test -x $(FUZZER)/bin/pip || $(PYTHON) -m venv $(FUZZER)
+	@$(FUZZER)/bin/pip install --quiet --disable-pip-version-check \
+		$$(grep '^schemathesis==' requirements-bench.txt)
+	@$(ISOLATED) $(BIN)/python -m tests.fuzz $(FUZZER)/bin/schemathesis $(ARGS)
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .
