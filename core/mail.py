@@ -1,4 +1,4 @@
-"""The outbox. A mail is raised once and retried until sent; only a crash can repeat one."""
+"""The outbox. A mail is raised once and retried until sent; only a lost reply can repeat one."""
 
 import logging
 import smtplib
@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 NOT_CONFIGURED = "No mail server is set, so no mail can be sent. Set EMAIL_URL and restart."
 _LEASE = timedelta(minutes=2)
+# A server may scan a mail before it accepts it. Giving up sooner would deliver it at every try.
+_ACCEPTANCE_TIMEOUT_S = 50
 _RETRY_SECONDS = (5, 5, 10, 10, 15, 30, 30, 30, 60)
 # An address that is still refused after about an hour is most likely mistyped.
 _PATIENT_AFTER_ATTEMPTS = 70
@@ -158,6 +160,8 @@ def _send(mail: Mail) -> dict[str, str]:
     try:
         backend.open()
         assert backend.connection
+        assert backend.connection.sock
+        backend.connection.sock.settimeout(_ACCEPTANCE_TIMEOUT_S)
         body = message.message().as_bytes(linesep="\r\n")  # type: ignore[call-arg]
         refused = backend.connection.sendmail(sender, list(envelope), body)
     except smtplib.SMTPRecipientsRefused as refusal:

@@ -1,3 +1,4 @@
+import asyncio
 from datetime import timedelta
 
 import pytest
@@ -41,6 +42,18 @@ def test_a_mail_waits_out_a_server_that_is_down_and_the_page_says_why(clock, smt
     deliver_for(clock, minutes=15)
     assert len(smtp.messages) == 1
     assert attention.items() == []
+
+
+def test_a_server_that_is_slow_to_accept_a_mail_gets_it_once(db, clock, smtp, settings):
+    async def scan(*arguments, take=smtp.handle_DATA):
+        accepted = await take(*arguments)
+        await asyncio.sleep(2 * settings.EMAIL_TIMEOUT)
+        return accepted
+
+    settings.EMAIL_TIMEOUT, smtp.handle_DATA = 0.5, scan
+    queue()
+    deliver_for(clock, minutes=3)
+    assert (len(smtp.messages), Mail.objects.get().status) == (1, "sent")
 
 
 def test_a_retry_waits_its_turn_unless_someone_asks_for_it(clock, smtp, pages):
