@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from tests.chaos import faults, trial
+from tests.chaos.installation import Installation
 from tests.support.moto_server import MotoServer
 
 _MODES = ("production", "embedded")
@@ -37,7 +38,7 @@ def _try(mode, asked, folder, moto):
     tell(f"\n{mode.capitalize()} mode, seed {asked.seed}")
     rounds = faults.plan(asked.kills, asked.seed) if mode == "production" else faults.EMBEDDED_PLAN
     began = time.monotonic()
-    result = trial.run(folder / mode, mode, moto, rounds, seed=asked.seed, tell=tell)
+    result = trial.run(Installation(folder / mode, mode, moto, seed=asked.seed), rounds, tell=tell)
     tell(f"{result.kills.total()} kills: {_listed(result.kills)}")
     tell(_listed(result.figures))
     for violation in result.violations[:_VIOLATIONS_SHOWN]:

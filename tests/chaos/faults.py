@@ -4,6 +4,8 @@ import random
 import time
 from contextlib import contextmanager
 
+from tests.support.server import eventually
+
 _SKEWS_S = (20 * 60, -2 * 3600, 5 * 3600, -90)
 
 
@@ -26,6 +28,17 @@ class Faults:
 
     def kill_redis(self):
         return self._killed(self._site.redis)
+
+    @contextmanager
+    def kill_redis_before_work(self):
+        """Everything must be accepted without it, and every wake-up is lost."""
+        with self._killed(self._site.redis):
+            statuses = self._site.door.statuses
+            accepted = statuses[202]
+            self._load.cross_a_budget()
+            self._load.launch()
+            eventually(lambda: statuses[202] > accepted + 3)
+            yield
 
     def kill_postgresql(self):
         self._site.door.database_away = True
@@ -145,6 +158,7 @@ _OPENINGS = {
     ("fill_agent_disk", "kill_every_web"): ("web", "web"),
     ("skew_agent",): ("agent", "agent"),
     ("kill_every_web", "skew_agent"): ("web", "web", "agent", "agent"),
+    ("kill_redis_before_work",): ("redis",),
     ("lose_launch_reply",): (),
     ("kill_workers_in_launch",): ("worker", "worker"),
     ("kill_workers_in_mail",): ("worker", "worker"),

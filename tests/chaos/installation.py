@@ -14,7 +14,7 @@ from tests.chaos.front_door import FrontDoor
 from tests.chaos.services import PostgreSQL, Redis, Service
 from tests.chaos.unreliable import Aws, MailServer
 from tests.support.nvml import Standin
-from tests.support.server import PATIENCE, Server
+from tests.support.server import PATIENCE, Api, Server
 from tests.support.smtp import free_port
 
 TEAM = "vision"
@@ -34,22 +34,26 @@ _SHORTEN_LEASES = sql.SQL("""
 
 
 class Installation:
-    """`copies` web servers and workers. The embedded mode has one server, and nothing else."""
+    """`copies` web servers and workers. The embedded mode has one server, and nothing else.
 
-    def __init__(self, folder, mode, moto, *, copies, seed):
+    Starting from a copy of `original`, a Server in production mode, saves migrating.
+    """
+
+    def __init__(self, folder, mode, moto, *, copies=2, seed=1, original=None):
         self.folder, self.mode, self._moto, self.ec2 = folder, mode, moto, moto.client("ec2")
-        self._copies, self._seed = copies if mode == "production" else 1, seed
+        self._copies, self.seed = copies if mode == "production" else 1, seed
         self.server = Server(folder, env={"GPULEDGER_SYNC_SECONDS": "10"}, empty=True)
         self.postgresql = self.redis = self.beat = None
         self.webs, self.workers, self.agents = {}, [], []
-        self.skew_s = 0
+        self.skew_s, self._original = 0, original
 
     def __enter__(self):
+        self._moto.reset()
         self.folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             self.aws = stack.enter_context(Aws(self._moto))
             self.mail = stack.enter_context(MailServer())
-            door = FrontDoor(self.server.port, self._web_ports, self._seed)
+            door = FrontDoor(self.server.port, self._web_ports, self.seed)
             self.door = stack.enter_context(door)
             self.server.env |= {"AWS_ENDPOINT_URL": self.aws.url, "EMAIL_URL": self.mail.url}
             stack.callback(self.server.kill)
@@ -59,7 +63,7 @@ class Installation:
                 self.server.env |= {"DATABASE_URL": self.postgresql.url}
                 self.server.env |= {"REDIS_URL": self.redis.url}
                 self.recover()
-            self.api = self.server.api  # which migrates
+            self.api = self._copy_original() if self._original else self.server.api
             self._add_servers()
             self.recover()
             self.api.post("teams/", name=TEAM)
@@ -95,6 +99,10 @@ class Installation:
             columns = database.execute(_LEASED, ["leased_until"]).fetchall()
             for names in [*columns, ("core_mail", "next_attempt_at")]:
                 database.execute(_SHORTEN_LEASES.format(*map(sql.Identifier, names)))
+
+    def _copy_original(self):
+        self.postgresql.copy_from(self._original.env["DATABASE_URL"])
+        return Api(self.server.url, self._original.api.token)
 
     def _deaf(self):
         """Each worker has a process for each queue, and all must find their way back to Redis."""

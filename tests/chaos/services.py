@@ -102,6 +102,12 @@ class PostgreSQL(Service):
     def connect(self):
         return psycopg.connect(self.url, autocommit=True, connect_timeout=10)
 
+    def copy_from(self, url):
+        dump = [self._programs / "pg_dump", "--no-owner", "--no-privileges", url]
+        script = subprocess.run(dump, check=True, stdout=subprocess.PIPE).stdout
+        load = [self._programs / "psql", "--no-psqlrc", "-1", "--set=ON_ERROR_STOP=1", self.url]
+        subprocess.run(load, input=script, check=True, stdout=subprocess.DEVNULL)
+
     def _serve(self):
         settings = {
             "port": self._port,

@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from tests.chaos import faults
-from tests.chaos.installation import Installation
 from tests.chaos.load import Load
 from tests.support.server import PATIENCE, Api, eventually
 
@@ -27,21 +26,20 @@ class Result:
     violations: list
 
 
-def run(folder, mode, moto, rounds, *, copies=2, seed=1, patient=True, tell=print):
+def run(installation, rounds, *, patient=True, tell=print):
     """Each of `rounds` names faults that strike together.
 
     If `patient`, what the last faults left leased waits out its real time.
     """
-    chance, began = random.Random(seed), time.time()
+    chance, began = random.Random(installation.seed), time.time()
 
     def tell_when(news):
         tell(f"{time.time() - began:4.0f} s  {news}")
 
-    moto.reset()
-    with Installation(folder, mode, moto, copies=copies, seed=seed) as site:
+    with installation as site:
         site.recover()
         eventually(lambda: all("Enrolled" in agent.process.log for agent in site.agents))
-        with Load(site, seed) as load, _hurrying(site):
+        with Load(site, site.seed) as load, _hurrying(site):
             striker = faults.Faults(site, load, chance)
             for names in rounds:
                 tell_when(", ".join(names).replace("_", " "))

@@ -1,7 +1,6 @@
 """What holds when a process, AWS, PostgreSQL or Redis fails."""
 
 import http.client
-import shutil
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +9,9 @@ from itertools import count
 
 import pytest
 
-from tests.support.needs import need
+from tests.chaos import trial
+from tests.chaos.installation import Installation
 from tests.support.server import PATIENCE, Reporter, Server, eventually, postgresql
-from tests.support.smtp import free_port
 
 MODES = ["embedded", "production"]
 
@@ -26,9 +25,22 @@ def wait_until_mailed(server):
     eventually(lambda: [alert["mail_status"] for alert in server.api.list("alerts/")] == ["sent"])
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_kill_9_loses_no_acknowledged_sample_and_repeats_no_alert(tmp_path, mailbox, mode):
-    with Server(tmp_path, mode, env={"EMAIL_URL": mailbox.url}) as server:
+def test_a_short_round_of_chaos_loses_and_doubles_nothing(tmp_path, moto_process):
+    """`make chaos` is the whole of it."""
+    rounds = [
+        ("lose_launch_reply", "kill_redis_before_work", "skew_agent"),
+        ("kill_postgresql_in_mail", "kill_web", "kill_worker", "kill_beat"),
+    ]
+    with Server(tmp_path / "original", "production") as original:
+        site = Installation(tmp_path, "production", moto_process, copies=1, original=original)
+        result = trial.run(site, rounds, patient=False)
+    assert result.violations == []
+    assert result.kills.keys() == {"PostgreSQL", "Redis", "web", "worker", "beat", "agent"}
+    assert all(result.figures[name] for name in ("samples acknowledged", "mails", "runs"))
+
+
+def test_killing_an_embedded_server_loses_no_sample_and_repeats_no_alert(tmp_path, mailbox):
+    with Server(tmp_path, env={"EMAIL_URL": mailbox.url}) as server:
         host, acknowledged = Reporter(server.start()), []
         cross_a_budget(server)
         wait_until_mailed(server)
@@ -85,53 +97,28 @@ def test_workers_keep_their_database_connection_and_replace_one_that_is_dropped(
             query = "SELECT pid FROM pg_stat_activity WHERE application_name = %s"
             return admin.execute(query, [name]).fetchall()
 
+        eventually(lambda: len(worker_connections()) == 3)  # `quick` brings `runs` and `reports`
+        kept = sorted(worker_connections())
         server.wait_for_meter()
-        [(pid,)] = worker_connections()
-        server.wait_for_meter()
-        assert worker_connections() == [(pid,)]
+        assert sorted(worker_connections()) == kept
 
-        admin.execute("SELECT pg_terminate_backend(%s)", [pid])
+        for (pid,) in kept:
+            admin.execute("SELECT pg_terminate_backend(%s)", [pid])
         assert host.send(70) == 202
         eventually(lambda: host.stored() == [70])
-
-
-def test_reports_are_accepted_while_redis_is_down_and_work_resumes_after(tmp_path, mailbox):
-    port, program = free_port(), need(shutil.which("redis-server"), "redis-server")
-    env = {"REDIS_URL": f"redis://127.0.0.1:{port}/0", "EMAIL_URL": mailbox.url}
-    with Server(tmp_path, "production", env=env) as server:
-
-        def start_redis():
-            redis = server.spawn(program, "--bind", "127.0.0.1", "--port", str(port), "--save", "")
-            redis.wait_for("Ready to accept")
-            return redis
-
-        redis = start_redis()
-        host = Reporter(server.start())
-        host.send(1)
-        eventually(lambda: host.stored() == [1])
-
-        redis.kill()
-        assert [host.send(2), host.send(3)] == [202, 202]
-        cross_a_budget(server)
-        server.beat.wait_for("Connection refused")
-        assert "Traceback" not in server.beat.log
-
-        start_redis()
-        eventually(lambda: host.stored() == [1, 2, 3])
-        wait_until_mailed(server)
-        with server.api.websocket() as messages:
-            host.send(4)
-            eventually(lambda: "gpus" in messages.recv(PATIENCE))
 
 
 def test_celerys_own_worker_and_beat_commands_do_the_work(tmp_path, mailbox):
     with Server(tmp_path, "production", env={"EMAIL_URL": mailbox.url}) as server:
         server.serve()
         celery = [sys.executable, "-m", "celery", "-A", "gpuledger"]
-        server.spawn(*celery, "worker", "--concurrency", "2")
+        server.spawn(*celery, "worker", "--concurrency", "2", "-Q", "quick,mail")
         server.spawn(*celery, "beat")
         cross_a_budget(server)
         wait_until_mailed(server)
+        host = Reporter(server)
+        host.send(70)
+        eventually(lambda: host.stored() == [70])  # although it does not name `reports`
         server.wait_for_meter()
         assert "Traceback" not in server.log
         assert not list(tmp_path.glob("celerybeat*"))
