@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
 from decimal import Decimal
-from itertools import count
+from itertools import count, pairwise
 from typing import Any, NamedTuple
 
 from django.core.management.color import no_style
@@ -408,7 +408,7 @@ class _Company:
         ]
         # One run in ten is interrupted half way, and goes back a tenth of its steps.
         cuts = [start, (start + end) // 2, end] if end and run_id % 10 == 0 else [start, end]
-        for number, (began, ended) in enumerate(zip(cuts, cuts[1:], strict=False), 1):
+        for number, (began, ended) in enumerate(pairwise(cuts), 1):
             span = {"started_at": _moment(began), "ended_at": _moment(ended)}
             attempt = add(
                 training.Attempt,

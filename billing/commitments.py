@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from django.db.models import Count, Exists, F, OuterRef, Q, Subquery
 
@@ -84,11 +84,6 @@ def read(now: datetime) -> list[Flow]:
     for one in work.values():
         flows += _not_yet_metered(one, rates[one.label], second)
     return [flow for flow in (*flows, *starting.values()) if flow.hourly]
-
-
-def within(flows: Iterable[Flow], scope: Mapping[str, Any]) -> list[Flow]:
-    team_id, purpose = scope.get("team_id"), scope.get("purpose")
-    return [f for f in flows if team_id in (None, f.team_id) and purpose in (None, f.purpose)]
 
 
 def _until(ends_at: datetime | None, now: int) -> int | None:

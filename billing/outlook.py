@@ -1,10 +1,10 @@
 """Reading what the forecast goes by. One reading serves any number of budgets."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from django.db.models import Min, Q, Sum
 
@@ -20,6 +20,32 @@ from fleet.models import RegionSync, RunningInterval
 Scope = Mapping[str, Any]
 
 
+class _Day(NamedTuple):
+    day: int
+    kind: str
+    team_id: int | None
+    purpose: str
+    micros: int
+
+
+Paid = TypeVar("Paid", Flow, _Day)
+
+
+class _ByTeam(Generic[Paid]):
+    """So that each team's budget goes through only that team's part."""
+
+    def __init__(self, every: Iterable[Paid]) -> None:
+        self._every: list[Paid] = list(every)
+        self._of: dict[int | None, list[Paid]] = defaultdict(list)
+        for one in self._every:
+            self._of[one.team_id].append(one)
+
+    def within(self, scope: Scope) -> list[Paid]:
+        found = self._of[scope["team_id"]] if scope.get("team_id") else self._every
+        purpose = scope.get("purpose")
+        return found if purpose is None else [one for one in found if one.purpose == purpose]
+
+
 class Outlook:
     """For the month that `now` is in. Each query is made when it is first needed, and once."""
 
@@ -29,31 +55,29 @@ class Outlook:
         self._first_day = now.date() - timedelta(forecast.HISTORY_DAYS)
 
     def committed(self, scope: Scope) -> int:
-        flows = commitments.within(self._flows, scope)
+        flows = self._flows.within(scope)
         return max(0, forecast.still_to_cost(flows, self.second, self.end))
 
     def forecast(self, scope: Scope, spent: int) -> forecast.Forecast:
         by_kind: dict[str, Counter[int]] = {Kind.COMPUTE: Counter(), Kind.ENTERED: Counter()}
-        team_id, purpose = scope.get("team_id"), scope.get("purpose")
-        for day, kind, its_team_id, its_purpose, micros in self._days:
-            if team_id in (None, its_team_id) and purpose in (None, its_purpose):
-                by_kind[kind][day] += micros
+        for spent_then in self._days.within(scope):
+            by_kind[spent_then.kind][spent_then.day] += spent_then.micros
         past = forecast.past_of(
             self.second // DAY,
             self._first_watched,
             by_kind[Kind.COMPUTE],
             by_kind[Kind.ENTERED],
-            commitments.within(self._stretches, scope),
+            self._stretches.within(scope),
         )
-        flows = commitments.within(self._flows, scope)
+        flows = self._flows.within(scope)
         return forecast.predict(self.second, self.end, spent, flows, past)
 
     @cached_property
-    def _flows(self) -> list[Flow]:
-        return commitments.read(self.now)
+    def _flows(self) -> _ByTeam[Flow]:
+        return _ByTeam(commitments.read(self.now))
 
     @cached_property
-    def _days(self) -> list[tuple[int, str, int | None, str, int]]:
+    def _days(self) -> _ByTeam[_Day]:
         """Opening balances say nothing of any day, and disks are counted as they stand now.
 
         Machines go by our estimates, as their rates do. What only a bill knows of may be a one-off
@@ -61,30 +85,25 @@ class Outlook:
         """
         recent = Q(day__gte=self._first_day, day__lt=self.now.date())
         recent &= Q(kind__in=[Kind.COMPUTE, Kind.ENTERED])
-        unseen = Q(billed=True, counts=True, instance=None)
-        estimated, beside = (
-            rows.filter(recent).values_list("day", "kind", "billed", "team", "purpose")
+        estimated, *beside = (
+            rows.filter(recent)
+            .values_list("day", "kind", "billed", "team", "purpose")
+            .annotate(micros=Sum(MICROS))
             for rows in (
                 DailySpend.objects.filter(billed=False),
-                LedgerRow.every.filter(COVERED | unseen),
+                LedgerRow.every.filter(COVERED),
+                LedgerRow.objects.filter(billed=True, instance=None),
             )
         )
-        sums = estimated.annotate(micros=Sum(MICROS)).union(
-            beside.annotate(micros=Sum(MICROS)), all=True
+        sums = estimated.union(*beside, all=True)
+        epoch = EPOCH.date()
+        return _ByTeam(
+            _Day((day - epoch).days, Kind.ENTERED if billed else kind, team, purpose, int(micros))
+            for day, kind, billed, team, purpose, micros in sums
         )
-        return [
-            (
-                (day - EPOCH.date()).days,
-                Kind.ENTERED if billed else kind,
-                team_id,
-                purpose,
-                int(micros),
-            )
-            for day, kind, billed, team_id, purpose, micros in sums
-        ]
 
     @cached_property
-    def _stretches(self) -> list[Flow]:
+    def _stretches(self) -> _ByTeam[Flow]:
         unplanned = Q(instance__attempt=None) | Q(
             instance__attempt__launch__run="", instance__attempt__launch__ends_at=None
         )
@@ -93,12 +112,12 @@ class Outlook:
             unplanned, recent, started_at__lt=midnight(self.now.date())
         )
         payer = ("instance__team", "instance__purpose")
-        return [
+        return _ByTeam(
             Flow(hourly or 0, to_seconds(start), end and to_seconds(end), team_id, purpose)
             for hourly, start, end, team_id, purpose in rows.order_by().values_list(
                 "instance__cost__hourly_micros", "started_at", "ended_at", *payer
             )
-        ]
+        )
 
     @cached_property
     def _first_watched(self) -> int:

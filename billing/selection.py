@@ -1,19 +1,21 @@
 """Choosing ledger rows from a query string, for the pages and the API alike."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import date, timedelta
 from functools import cached_property
 from typing import Any
 
 from django import forms
 from django.core.exceptions import ValidationError
-from django.db.models import Min, Q, QuerySet
+from django.db.models import Min, Q, QuerySet, Sum
 from django.utils import timezone
 
 from billing.ledger import MICROS
 from billing.models import Kind, LedgerRow
 from billing.reports.dimensions import DIMENSIONS, NONE
 from billing.reports.period import PRESETS, Period, around, preset
-from billing.spend import COVERED, Spend, Total, between, of_row
+from billing.spend import COVERED, Spend, Total, between, of_row, summaries, totals
 from core.periods import EPOCH, month_of, parse_month, this_month
 from fleet.models import Market
 
@@ -78,6 +80,20 @@ _FromTo: Any = type(
         "to": _Day("The last day, which is included. Default: today."),
     },
 )
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Rows for a paginator. Counting a year of them one by one would take longer than the page."""
+
+    rows: QuerySet[LedgerRow]
+    counter: Callable[[], int]
+
+    def __len__(self) -> int:
+        return self.counter()
+
+    def __getitem__(self, page: slice) -> QuerySet[LedgerRow]:
+        return self.rows[page]
 
 
 class Selection(_FromTo):
@@ -163,31 +179,52 @@ class Selection(_FromTo):
             where &= Q(accrues_from__isnull=False)
         return where
 
-    def spend(self, *by: str, during: Period | None = None, monthly: bool = False) -> Spend:
-        period = during or Period(self.first, self.end)
-        return between(
-            period.first,
-            period.end,
-            self.now,
-            by=by,
-            where=self.where(),
-            detailed=bool({*self.chosen, *by} & _NOT_IN_SUMMARIES),
-            monthly=monthly,
-            covered="covered" in self.chosen,
-        )
+    @property
+    def is_summarised(self) -> bool:
+        """Whether the summaries can tell what is chosen."""
+        return not self.chosen.keys() & {*_NOT_IN_SUMMARIES, "covered"}
+
+    def spend(self, *by: str) -> Spend:
+        """Over the whole period, without telling its days apart."""
+        return between(self.first, self.end, self.now, undated=True, **self._reading(by))
+
+    def totals(
+        self, *by: str, during: Period, also: Q | None = None, **how: bool
+    ) -> dict[tuple[Any, ...], Total]:
+        return totals(during.first, during.end, self.now, **how, **self._reading(by, also))
+
+    def _reading(self, by: Sequence[str], also: Q | None = None) -> dict[str, Any]:
+        where, detailed = self.where() & (also or Q()), {*self.chosen, *by} & _NOT_IN_SUMMARIES
+        return {"by": by, "where": where, "detailed": detailed, "covered": "covered" in self.chosen}
 
     def rows(self) -> QuerySet[LedgerRow]:
         covered = "covered" in self.chosen
         rows = LedgerRow.every.filter(COVERED) if covered else LedgerRow.objects.all()
-        accruing, begun = Q(accrues_from__isnull=False), Q(day__gte=self.first)
-        if self.first <= self.today:
-            begun |= accruing  # from an earlier day, until the meter reaches it
-        rows = rows.filter(self.where(), begun, day__lt=self.end)
+        accruing, first = Q(accrues_from__isnull=False), self.first
+        if first <= self.today:
+            # A row from an earlier day accrues until the meter reaches it.
+            days = LedgerRow.objects.filter(accruing).values_list("day", flat=True)
+            first = min([first, *days])
+        begun = Q(day__gte=self.first) | accruing
+        rows = rows.filter(self.where(), begun, day__gte=first, day__lt=self.end)
         if activity := self.chosen.get("activity"):
             rows = rows.filter(~Q(**{f"{activity}_micros": 0}) | accruing)
         # By id only at the last, because it changes whenever a row is metered again.
         order = ("instance", "volume_id", "run", "usage_entry", "opening_balance", "id")
         return rows.select_related("team", "instance").order_by("-day", MICROS.desc(), *order)
+
+    def listing(self) -> "Listing":
+        return Listing(self.rows(), self._count)
+
+    def _count(self) -> int:
+        if not self.is_summarised or "activity" in self.chosen:
+            return self.rows().count()
+        sources = summaries(self.first, self.end)
+        closed = sum(s.filter(self.where()).aggregate(n=Sum("rows"))["n"] or 0 for s in sources)
+        accruing = LedgerRow.objects.filter(self.where(), accrues_from__isnull=False)
+        days = accruing.values_list("day", flat=True)
+        begun = self.first <= self.today
+        return int(closed) + sum(day < self.end and (begun or self.first <= day) for day in days)
 
     def total_of(self, row: LedgerRow) -> Total:
         return of_row(row, self.first, self.end, self.now)

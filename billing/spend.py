@@ -17,7 +17,7 @@ from billing.models import DailySpend, LedgerRow, MonthlySpend
 from core.models import Team
 from core.models.organisation import UNASSIGNED
 from core.money import cost_between, split, to_dollars
-from core.periods import DAY, EPOCH, month_of, next_month, to_seconds
+from core.periods import DAY, EPOCH, midnight, month_of, next_month, to_seconds
 
 _ALWAYS = ("day", "billed")
 NO_TYPE = "Opening balance"
@@ -47,6 +47,9 @@ class Total(msgspec.Struct, frozen=True):
             self.hourly + other.hourly,
             self.billed + other.billed,
         )
+
+    def __neg__(self) -> "Total":
+        return Total(*(-amount for amount in msgspec.structs.astuple(self)))
 
     @property
     def micros(self) -> int:
@@ -109,7 +112,17 @@ def in_month(
     return between(month, next_month(month), now, by=by, where=where, monthly="day" not in by)
 
 
-def between(
+def between(first: date, end: date, now: datetime, *, by: Sequence[str] = (), **how: Any) -> Spend:
+    """What `totals` reads, with its keys named."""
+    names, found = ("day", *_labels(by)), totals(first, end, now, by=by, **how)
+    return Spend([(dict(zip(names, key, strict=True)), total) for key, total in found.items()])
+
+
+def _labels(by: Sequence[str]) -> list[str]:
+    return [*(name for name in by if name not in _ALWAYS), "billed"]
+
+
+def totals(
     first: date,
     end: date,
     now: datetime,
@@ -118,39 +131,44 @@ def between(
     where: Q | None = None,
     detailed: bool = False,
     monthly: bool = False,
+    undated: bool = False,
     covered: bool = False,
     as_estimated: bool = False,
-) -> Spend:
-    """From `first` up to, but not including, `end`.
+) -> dict[tuple[Any, ...], Total]:
+    """From `first` up to, but not including, `end`. A key is the day, then `by`, then "billed".
 
     `by` and `where` name the summaries' dimensions or, if `detailed`, any of a ledger row's.
-    `monthly` gives far fewer lines, whose "day" is the first of their month. `covered` reads the
-    estimates that bills stand in for, and nothing that counts. `as_estimated` reads as if there
-    were no bills.
+    `monthly` gives far fewer lines, whose "day" is the first of their month, and `undated` fewer
+    still, whose "day" is `first`. `covered` reads the estimates that bills stand in for, and
+    nothing that counts. `as_estimated` reads as if there were no bills.
     """
-    where, labels = where or Q(), [*(name for name in by if name not in _ALWAYS), "billed"]
+    where, labels = where or Q(), _labels(by)
     rows = LedgerRow.every.filter(COVERED) if covered else LedgerRow.objects.all()
     rows = LedgerRow.every.filter(billed=False) if as_estimated else rows
     if detailed or covered or as_estimated:
         sources = [rows.filter(accrues_from=None, day__gte=first, day__lt=end)]
     else:
-        sources = summaries(first, end, whole_months=monthly)
-    summed = [_summed(source.filter(where), labels, monthly) for source in sources]
-    accruing = rows.filter(where, accrues_from__isnull=False).values_list(
+        sources = summaries(first, end, whole_months=monthly or undated)
+    place = cache(lambda day: first if undated else month_of(day) if monthly else day)
+    one_place = first < end and place(first) == place(end - timedelta(1))
+    start = Value(place(first)) if one_place else _Month("day") if monthly else None
+    summed = [_summed(source.filter(where), labels, start) for source in sources]
+    # No row accrues from more than a day after its own, so a past period has next to none.
+    begun = Q(accrues_from__lt=to_seconds(midnight(end)) + DAY) if end <= now.date() else Q()
+    accruing = rows.filter(where, begun, accrues_from__isnull=False).values_list(
         "day", *labels, *AMOUNTS, "hourly_micros", "accrues_from"
     )
-    totals: dict[tuple[Any, ...], Total] = {}
+    found: dict[tuple[Any, ...], Total] = {}
     until, billed = to_seconds(now), len(labels)
-    place = cache(month_of) if monthly else lambda day: day
     # One statement, so one snapshot: a row that the meter closes meanwhile is not counted twice.
     for row in summed[0].union(*summed[1:], accruing, all=True):
         settled, since = _settled(row[-6:-2], row[billed]), row[-1]
-        for day, total in _with_accrual(row[0], settled, row[-2], since, until):
+        parts = _with_accrual(row[0], settled, row[-2], since, until) if since else None
+        for day, total in parts or ((row[0], settled),):
             if not since or first <= day < end:
                 key = (place(day), *row[1:-6])
-                totals[key] = totals[key] + total if key in totals else total
-    names = ("day", *labels)
-    return Spend([(dict(zip(names, key, strict=True)), total) for key, total in totals.items()])
+                found[key] = found[key] + total if key in found else total
+    return found
 
 
 def summaries(first: date, end: date, *, whole_months: bool = True) -> list[QuerySet[Any]]:
@@ -173,9 +191,13 @@ class _Month(TruncMonth):
         return f"date({sql}, 'start of month')", parameters
 
 
-def _summed(source: QuerySet[Any], labels: Sequence[str], monthly: bool) -> Any:
+def _summed(source: QuerySet[Any], labels: Sequence[str], start: Any) -> Any:
+    """`start` gives the day that a row is summed under, if that is not its own."""
     number = BigIntegerField()
-    start = _Month("day") if monthly and source.model is not MonthlySpend else F("day")
+    if "instance" in labels and not start:  # few rows would merge, so sorting them is in vain
+        return source.values_list("day", *labels, *AMOUNTS, Value(0, number), "accrues_from")
+    if not start or (source.model is MonthlySpend and isinstance(start, _Month)):
+        start = F("day")
     return (
         source.annotate(start=start)
         .values_list("start", *labels)
@@ -209,11 +231,16 @@ def _settled(amounts: Sequence[int], billed: bool) -> Total:
 def _with_accrual(
     day: date, settled: Total, hourly: int, since: int | None, until: int
 ) -> Iterator[tuple[date, Total]]:
-    yield day, settled
     if not since:
+        yield day, settled
         return
     # Until it is settled, it is taken to be as busy as the rest of its row.
     weights = (settled.busy, settled.idle, settled.unmeasured) if settled.micros else (0, 0, 1)
+    if day == _day_of(since // DAY) == _day_of(until // DAY):  # as nearly every one is
+        busy, idle, unmeasured = split(cost_between(hourly, since, until), weights)
+        yield day, settled + Total(busy, idle, unmeasured, hourly=hourly)
+        return
+    yield day, settled
     for start in range(since // DAY * DAY, until, DAY):
         cost = cost_between(hourly, max(start, since), min(start + DAY, until))
         yield _day_of(start // DAY), Total(*split(cost, weights))

@@ -40,6 +40,13 @@ def operates(user: Any, team_id: int | None) -> bool:
     return allows(user, Can.ADMINISTER) or user.teams.filter(pk=team_id).exists()
 
 
+def operated(user: Any, teams: models.QuerySet[Any]) -> models.QuerySet[Any]:
+    """Those of these teams that the user `operates`."""
+    if not allows(user, Can.OPERATE):
+        return teams.none()
+    return teams if allows(user, Can.ADMINISTER) else teams.filter(members=user)
+
+
 def check_operates(actor: Any, team_id: int | None) -> None:
     """An actor of None is the system itself."""
     if actor and not operates(actor, team_id):

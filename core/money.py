@@ -44,11 +44,12 @@ def split(total: int, weights: Sequence[int | Fraction]) -> list[int]:
     whole = sum(weights)
     if whole <= 0:
         raise ValueError("at least one weight must be positive")
-    divided = [divmod(total * weight, whole) for weight in weights]
-    parts = [int(part) for part, _ in divided]
-    by_remainder = sorted(range(len(parts)), key=lambda i: divided[i][1], reverse=True)
-    for index in by_remainder[: total - sum(parts)]:
-        parts[index] += 1
+    parts = [total * weight // whole for weight in weights]
+    if left_over := total - sum(parts):
+        remainders = [total * weight % whole for weight in weights]
+        by_remainder = sorted(range(len(parts)), key=remainders.__getitem__, reverse=True)
+        for index in by_remainder[:left_over]:
+            parts[index] += 1
     return parts
 
 

@@ -22,6 +22,11 @@ from training.scheduling.choosing import Seat
 
 # Until the meter has caught up, the ledger still shows an ended run on its hosts.
 _METER_LAGS_BY = timedelta(minutes=10)
+_OF_ADMITTED_WORK = (
+    *("label", "team", "purpose", "state", "stop", "waiting_since", "stalled_since"),
+    *("step", "total_steps", "checkpoint_step", "max_hours", "max_cost"),
+    *("hourly_micros", "host_shares"),
+)
 
 
 class Price(NamedTuple):
@@ -155,10 +160,11 @@ def admitted_work(now: datetime) -> Iterator[Work]:
     """In at most three queries."""
     found = Run.objects.filter(Q(ended_at=None) | Q(ended_at__gt=now - _METER_LAGS_BY))
     found = found.exclude(state=RunState.QUEUED, admitted_at=None).order_by()
-    if not (runs := list(found.defer("command", "setup", "env", "metrics", "workload"))):
+    if not (runs := list(found.only(*_OF_ADMITTED_WORK))):
         return
     attempts = defaultdict(list)
-    for attempt in Attempt.objects.filter(run__in=[run.pk for run in runs if not run.ended]):
+    unended = Attempt.objects.filter(run__in=[run.pk for run in runs if not run.ended])
+    for attempt in unended.only("run", "placed_at", "ended_at", "step_seconds"):
         attempts[attempt.run_id].append(attempt)
     capped = [run for run in runs if run.max_cost and attempts[run.pk]]
     spent = costs.against_caps(capped) if capped else {}

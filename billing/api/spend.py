@@ -1,7 +1,6 @@
 from functools import cached_property
 from typing import Any
 
-from django.db.models import QuerySet
 from django.utils import timezone
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import generics, serializers
@@ -114,5 +113,5 @@ class Ledger(generics.ListAPIView[LedgerRow]):
     def selection(self) -> Selection:
         return Selection(self.request.GET)
 
-    def get_queryset(self) -> QuerySet[LedgerRow]:
-        return self.selection.rows()
+    def get_queryset(self) -> Any:
+        return self.selection.listing()

@@ -75,6 +75,7 @@ class LedgerRow(_Spend):
             models.Index(fields=["run", "day"]),
             models.Index(fields=["day"]),
             models.Index(fields=["day"], condition=models.Q(counts=False), name="uncounted_rows"),
+            models.Index(fields=["day"], condition=~models.Q(run=""), name="rows_of_runs"),
             models.Index(
                 fields=["accrues_from"],
                 condition=models.Q(accrues_from__isnull=False),

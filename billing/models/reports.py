@@ -69,6 +69,12 @@ class StatementLine(models.Model):
 
     class Meta:
         ordering = ["id"]
+        indexes = [
+            models.Index(
+                fields=["usage_month", "team", "purpose", "owner", "closed_month", "micros"],
+                name="charged_by_payer",
+            )
+        ]
 
     def __str__(self) -> str:
         return f"{self.team_name}, {self.usage_month:%B %Y}: {self.machine}"

@@ -1,10 +1,11 @@
 """The period and filter controls that the explorer and the ledger share."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 from billing import spend
-from billing.models import Kind
+from billing.models import Kind, LedgerRow
 from billing.pages import months
 from billing.reports.dimensions import DIMENSIONS, Dimension, Group
 from billing.reports.period import PRESETS
@@ -15,6 +16,8 @@ from fleet.models import Instance
 
 # There are too many runs for a list, so a run is typed, or reached by grouping.
 _LISTED = [dimension for name, dimension in DIMENSIONS.items() if name != "run"]
+# Each of these has few combinations, and all seven together have many.
+_READ_TOGETHER = (("team_id", "purpose", "owner"), ("account", "region", "instance_type", "market"))
 _SWITCHES = {
     "no_instance": ("Machine", "none"),
     "unpriced": ("Unpriced", "yes"),
@@ -59,11 +62,18 @@ def context(request: Request, selection: Selection, route: str) -> dict[str, Any
 
 def _menus(selection: Selection) -> list[Menu]:
     """Each offers what the period has, whatever the other filters are."""
-    columns = [dimension.column for dimension in _LISTED]
-    spent = spend.between(selection.first, selection.end, selection.now, by=columns, monthly=True)
+    sources = spend.summaries(selection.first, selection.end)
+    if selection.today in selection.span:
+        sources.append(LedgerRow.objects.filter(accrues_from__isnull=False))
+    values = defaultdict(set)
+    for columns in _READ_TOGETHER:
+        found, *more = (source.values_list(*columns).distinct() for source in sources)
+        for row in found.union(*more) if more else found:
+            for column, value in zip(columns, row, strict=True):
+                values[column].add(value)
     menus = []
     for dimension in _LISTED:
-        groups = set(map(dimension.grouper(), spent.by(dimension.column)))
+        groups = set(map(dimension.grouper(), values[dimension.column]))
         chosen = selection.chosen.get(dimension.name, "")
         if chosen and chosen not in {group.key for group in groups}:
             groups.add(dimension.grouper()(chosen))

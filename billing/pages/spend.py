@@ -64,7 +64,7 @@ def spend_page(request: Request) -> HttpResponse:
     if kind := request.GET.get("download"):
         return explorer.download(kind, found, question)
     month, total = question.selected_month, found.whole.total
-    shares = breakdowns(question.spend(*BY_GROUPINGS, monthly=True), question.given)
+    shares = breakdowns(question.spend(*BY_GROUPINGS), question.given)
     page = page_of(request, found.groups, size=25)
 
     def rows_of(bar: Period) -> str:
@@ -109,12 +109,12 @@ def _linked(figures: Figures, found: Exploration, question: Question) -> dict[st
 @requires(Can.READ)
 def ledger(request: Request) -> HttpResponse:
     selection = Selection(request.GET)
-    page, names = page_of(request, selection.rows()), accounts.names()
+    page, names = page_of(request, selection.listing()), accounts.names()
     context = filters.context(request, selection, "ledger") | {
         "page": page,
         "rows": [
             (row, selection.total_of(row), names.get(row.account, row.account)) for row in page
         ],
-        "total": selection.spend(monthly=True).total,
+        "total": selection.spend().total,
     }
     return render(request, "spend/ledger.html", context)

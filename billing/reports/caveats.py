@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import date, datetime
 
 from billing import accounts, coverage
-from billing.models import BillAccount, DailySpend, MeteringRequest, OpeningBalance, Posting
+from billing.models import BillAccount, MeteringRequest, MonthlySpend, OpeningBalance, Posting
 from core.periods import midnight, next_month
 
 
@@ -37,9 +37,9 @@ def unpriced(seconds: int) -> list[str]:
 
 
 def _accounts_without_a_final_bill(month: date) -> list[str]:
-    days = DailySpend.objects.filter(day__gte=month, day__lt=next_month(month))
+    spent = MonthlySpend.objects.filter(day=month)
     final = BillAccount.objects.filter(period__month=month, period__live=True, period__final=True)
-    waiting = days.exclude(account="").exclude(account__in=final.values("account"))
+    waiting = spent.exclude(account="").exclude(account__in=final.values("account"))
     names = accounts.names()
     return sorted(names.get(id, id) for id in waiting.values_list("account", flat=True).distinct())
 

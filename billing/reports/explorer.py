@@ -3,9 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import date
 from decimal import ROUND_HALF_UP, Decimal
+from functools import cache
 from typing import Any
 
+from django.db.models import Q
 from django.http import HttpResponse
 
 from billing import coverage
@@ -72,31 +75,59 @@ def explore(question: Question) -> Exploration:
     period, dimension = question.span, DIMENSIONS[question.chosen.get("by", "team")]
     interval = question.chosen.get("interval", period.suitable_interval)
     pair = None if question.all_time else like_with_like(period, question.today)
-    spent = question.spend(dimension.column).lines
-    before = question.spend(dimension.column, during=pair[1], monthly=True).lines if pair else []
+    column, asked = dimension.column, Period(question.first, question.end)
+    spent = _read(question, column, asked, monthly=interval == "month")
+    before = _read(question, column, pair[1], undated=True) if pair else []
     unseen = bool(pair and coverage.gaps(pair[1].first))
     # Nothing on record from before we were watching is unknown, not zero.
     compared, previous = pair if pair and (before or not unseen) else (None, None)
-    group_of, whole, groups = dimension.grouper(), Figures(Group("", "Total")), {}
+    group_of, whole = cache(dimension.grouper()), Figures(Group("", "Total"))
+    groups: dict[Group, Figures] = {}
 
-    def figures_for(labels: dict[str, Any]) -> tuple[Figures, Figures]:
-        if (group := group_of(labels[dimension.column])) not in groups:
+    def figures_for(value: Any) -> tuple[Figures, Figures]:
+        if (group := group_of(value)) not in groups:
             groups[group] = Figures(group)
         return groups[group], whole
 
-    days = {labels["day"] for labels, _ in spent}
-    bars = {day: around(day, interval).within(Period(question.first, question.end)) for day in days}
-    for labels, total in spent:
-        for figures in figures_for(labels):
+    days = {day for day, *_ in spent}
+    bars = {day: around(day, interval).within(asked) for day in days}
+    for day, value, total in spent:
+        for figures in figures_for(value):
             figures.total += total
-            figures.over_time[bars[labels["day"]]] += total
-            if compared and labels["day"] in compared:
-                figures.compared += total.micros
-    for labels, total in before:
-        for figures in figures_for(labels):
+            figures.over_time[bars[day]] += total
+    if compared:
+        # The days that are not compared are the last few, so they are read and taken off.
+        rest = Period(compared.end, asked.end)
+        if interval == "month":
+            later = _read(question, column, rest, undated=True)
+        else:
+            later = [line for line in spent if line[0] in rest]
+        for _, value, total in later:
+            for figures in figures_for(value):
+                figures.compared -= total.micros
+        for figures in (whole, *groups.values()):
+            figures.compared += figures.total.micros
+    for _, value, total in before:
+        for figures in figures_for(value):
             figures.previous += total.micros
     ranked = sorted(groups.values(), key=lambda f: (-f.total.micros, -f.previous, f.group))
     return Exploration(period, interval, dimension, compared, previous, unseen, whole, ranked)
+
+
+def _read(
+    question: Question, column: str, span: Period, **how: bool
+) -> list[tuple[date, Any, Total]]:
+    """Each line's first day within the span, its value in the column, and its total."""
+    if column == "run" and question.is_summarised:
+        # Most of the ledger has no run, and that part is the summaries less the runs.
+        found = question.totals(column, during=span, also=~Q(run=""), **how)
+        rest = defaultdict(Total, question.totals(during=span, **how))
+        for (day, _, billed), total in found.items():
+            rest[day, billed] += -total
+        found |= {(day, "", billed): t for (day, billed), t in rest.items() if t != Total()}
+    else:
+        found = question.totals(column, during=span, **how)
+    return [(max(day, span.first), value, total) for (day, value, _), total in found.items()]
 
 
 def in_order(over_time: dict[Period, Total]) -> list[tuple[Period, Total]]:

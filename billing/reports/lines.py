@@ -102,16 +102,13 @@ def _ledger(months: Collection[date], now: datetime) -> dict[date, dict[Item, To
     wanted = Q(accrues_from__isnull=False)
     for month in months:
         wanted |= Q(day__gte=month, day__lt=next_month(month))
+    wanted = wanted if len(months) > 1 else Q()
     first, end = min(months), next_month(max(months))
-    read = spend.between(
-        first, end, now, by=Item._fields, where=wanted, detailed=True, monthly=True
-    )
+    read = spend.totals(first, end, now, by=Item._fields, where=wanted, detailed=True, monthly=True)
     ledger: dict[date, dict[Item, Total]] = defaultdict(lambda: defaultdict(Total))
-    for labels, total in read.lines:
-        item = Item(*(labels[name] for name in Item._fields))
-        if item.instance_id:
-            item = item._replace(kind="", instance_type="")
-        ledger[labels["day"]][item] += total
+    for (month, *payer, instance_id, kind, instance_type, _), total in read.items():
+        what = (instance_id, "", "") if instance_id else (None, kind, instance_type)
+        ledger[month][Item._make((*payer, *what))] += total
     return ledger
 
 
@@ -123,15 +120,17 @@ def _billed_part(cents: int, total: Total) -> int:
 
 def _name(lines: Iterable[StatementLine]) -> None:
     teams = dict(Team.objects.values_list("id", "name"))
-    machines = Instance.objects.only("name", "provider_id").in_bulk(
-        {line.instance_id for line in lines if line.instance_id}
-    )
+    wanted = {line.instance_id for line in lines if line.instance_id}
+    # A range, because there can be more of them than a query takes parameters.
+    found = Instance.objects.filter(pk__range=(min(wanted, default=0), max(wanted, default=0)))
+    machines = {
+        pk: f"{name} ({known_as})" if name and known_as.startswith("i-") else name or known_as
+        for pk, name, known_as in found.values_list("pk", "name", "provider_id")
+    }
     for line in lines:
         line.team_name = teams[line.team_id] if line.team_id else UNASSIGNED
         if line.instance_id:
-            machine = machines[line.instance_id]
-            named = machine.name and machine.provider_id.startswith("i-")
-            line.machine = f"{machine} ({machine.provider_id})" if named else str(machine)
+            line.machine = machines[line.instance_id]
         else:
             what = _WITHOUT_A_MACHINE.get(line.kind) or Kind(line.kind).label
             line.machine = f"{what}: {line.instance_type}" if line.instance_type else what

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
+from functools import cached_property
 
 from django.http import Http404, HttpResponse
 
@@ -29,19 +30,19 @@ class _Lines:
     lines: Sequence[StatementLine]
     month_warnings: Sequence[str]
 
-    @property
+    @cached_property
     def own(self) -> list[StatementLine]:
         return [line for line in self.lines if not line.adjustment]
 
-    @property
+    @cached_property
     def adjusting(self) -> list[StatementLine]:
         return [line for line in self.lines if line.adjustment]
 
-    @property
+    @cached_property
     def total(self) -> Decimal:
         return in_dollars(sum(line.cents for line in self.lines))
 
-    @property
+    @cached_property
     def billed(self) -> Decimal:
         return in_dollars(sum(line.billed_cents or 0 for line in self.lines))
 
@@ -53,11 +54,11 @@ class _Lines:
     def usage(self) -> Decimal:
         return self.total - self.adjustments
 
-    @property
+    @cached_property
     def adjustments(self) -> Decimal:
         return in_dollars(sum(line.cents for line in self.adjusting))
 
-    @property
+    @cached_property
     def unpriced_seconds(self) -> int:
         return sum(line.unpriced_seconds for line in self.lines)
 

@@ -37,6 +37,8 @@ def divide(
     if micros < 0:  # a bill's correction takes back what a charge would have added
         claims, left = divide(-micros, -idle, parts, weights)
         return [(episode, -amount) for episode, amount in claims], -left
+    if not parts:
+        return [], max(0, min(idle, micros))
     shares = zip(parts, split(micros, weights), strict=True) if any(weights) else ()
     claims = [(part.episode, amount) for part, amount in shares if part.episode]
     outside = micros - sum(amount for _, amount in claims)

@@ -11,7 +11,7 @@ from django.db.models import Q
 from billing.models import Kind
 from billing.waste.lines import Line, Lines
 from core.money import to_dollars
-from core.periods import DAY, HOUR, midnight, next_month, to_seconds
+from core.periods import DAY, HOUR, days, midnight, next_month, to_seconds
 from fleet.models import RunningInterval
 
 
@@ -47,17 +47,21 @@ class Efficiency:
 
 def of(chosen: Collection[Line], spent: Lines, month: date, now: datetime) -> Efficiency:
     """A line has the same share of its machine's GPU time that day as it has of its cost."""
+    compute = Kind.COMPUTE.value
     cost: Counter[tuple[int | None, date]] = Counter()
     for line, total in spent.items():
-        cost[line.instance, line.day] += total.micros if line.kind == Kind.COMPUTE else 0
+        if line.kind == compute:
+            cost[line.instance, line.day] += total.micros
     gpu_hours, micros, hours = _gpu_hours(month, now), 0, [0.0, 0.0, 0.0]
+    midnights = {day: to_seconds(midnight(day)) for day in days(month, next_month(month))}
     for line in chosen:
-        total, whole = spent[line], cost[line.instance, line.day]
-        ran = gpu_hours.get((line.instance or 0, to_seconds(midnight(line.day))))
-        if line.kind == Kind.COMPUTE and ran and whole > 0:
+        ran = line.kind == compute and gpu_hours.get((line.instance or 0, midnights[line.day]))
+        if ran and (whole := cost[line.instance, line.day]) > 0:
+            total = spent[line]
             micros += total.busy + total.idle
-            for index, amount in enumerate((total.busy, total.idle, total.unmeasured)):
-                hours[index] += ran * amount / whole
+            hours[0] += ran * total.busy / whole
+            hours[1] += ran * total.idle / whole
+            hours[2] += ran * total.unmeasured / whole
     return Efficiency(micros, *hours)
 
 
@@ -72,6 +76,7 @@ def _gpu_hours(month: date, now: datetime) -> dict[tuple[int, int], float]:
         "instance", "gpu_count", "started_at", "ended_at"
     ):
         start, end = to_seconds(max(began, first)), to_seconds(min(ended or now, last))
+        count = float(gpus)
         for day in range(start // DAY * DAY, end, DAY):
-            hours[pk, day] += float(gpus) * (min(end, day + DAY) - max(start, day)) / HOUR
+            hours[pk, day] += count * (min(end, day + DAY) - max(start, day)) / HOUR
     return hours

@@ -53,6 +53,8 @@ class Episodes:
     def of(self, instance_id: int, run: str) -> list[Episode]:
         """In the order of their claim to a dollar."""
         found = [*self._by_payer.get((instance_id, run), ()), *self._by_payer.get((None, run), ())]
+        if len(found) < 2:
+            return found
         return sorted(
             found, key=lambda episode: (WasteKind.values.index(episode.kind), episode.start)
         )

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
+from operator import attrgetter
 from typing import NamedTuple
 
 from django.db.models import Q
@@ -53,10 +54,13 @@ def of_month(month: date, spent: Lines, present: Present, now: datetime) -> list
     found: dict[Key, Finding] = {}
     for line, kind, micros, reason in _wasted(spent, episodes, now):
         if micros:
-            finding = found.setdefault(key := _key(line, kind), Finding(key))
+            key = _key(line, kind)
+            finding = found.get(key) or found.setdefault(key, Finding(key))
             finding.by_day[line.day] += micros
-            finding.by_instance.update({line.instance: micros} if line.instance else {})
-            finding.reasons |= {reason: None} if reason else {}
+            if line.instance:
+                finding.by_instance[line.instance] += micros
+            if reason:
+                finding.reasons[reason] = None
     if not month <= now.date() < next_month(month):
         episodes = Episodes(now, now + timedelta(seconds=1))
     for key, hourly in _wasting(episodes, present, now):
@@ -82,17 +86,19 @@ def _wasted(
 ) -> Iterator[tuple[Line, WasteKind, int, str]]:
     parts = {}
     for line in spent:
-        start = to_seconds(midnight(line.day))
-        own = episodes.of(line.instance, line.run) if line.instance and not line.stopped else []
-        parts[line] = division.stretches(own, start, start + DAY)
+        if line.instance and not line.stopped and (own := episodes.of(line.instance, line.run)):
+            start = to_seconds(midnight(line.day))
+            parts[line] = division.stretches(own, start, start + DAY)
     weights = lines.weigh({line: cut for line, cut in parts.items() if len(cut) > 1}, now)
-    for line in sorted(spent, key=lambda line: line.day):
+    for line in sorted(spent, key=attrgetter("day")):
         total = spent[line]
         if line.stopped:
             yield line, WasteKind.STOPPED_DISK, total.micros, ""
             continue
+        if line not in parts and not total.idle:
+            continue
         claims, idle = division.divide(
-            total.micros, total.idle, parts[line], weights.get(line, [1])
+            total.micros, total.idle, parts.get(line, ()), weights.get(line, [1])
         )
         for episode, micros in claims:
             yield line, episode.kind, micros, episode.reason

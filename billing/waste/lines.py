@@ -36,9 +36,9 @@ Lines = dict[Line, spend.Total]
 
 def read(first: date, end: date, now: datetime, where: Q | None = None) -> Lines:
     found: Lines = {}
-    spent = spend.between(first, end, now, by=Line._fields, where=where, detailed=True)
-    for labels, total in spent.lines:
-        line = Line(*(labels[name] for name in Line._fields))
+    spent = spend.totals(first, end, now, by=Line._fields, where=where, detailed=True)
+    for key, total in spent.items():
+        line = Line._make(key[:-1])
         found[line] = found[line] + total if line in found else total
     return found
 

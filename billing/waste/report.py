@@ -149,7 +149,12 @@ class Report:
 
     @cached_property
     def _lines(self) -> list[Line]:
-        return [line for line in self._spent if self._is_theirs(line)]
+        if not self.chosen.keys() & {*_PAYER}:
+            return list(self._spent)
+        # There are far fewer payers than lines.
+        examples = {(line.team_id, line.purpose, line.owner): line for line in self._spent}
+        theirs = {payer for payer, line in examples.items() if self._is_theirs(line)}
+        return [line for line in self._spent if (line.team_id, line.purpose, line.owner) in theirs]
 
     def _is_chosen(self, finding: Finding) -> bool:
         return (

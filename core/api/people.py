@@ -21,7 +21,7 @@ class TeamFilter(django_filters.FilterSet):
     operated = django_filters.BooleanFilter(method="by_me", help_text="You may run things for it.")
 
     def by_me(self, rows: QuerySet[Team], name: str, value: bool) -> QuerySet[Team]:
-        mine = [team.pk for team in rows if access.operates(self.request.user, team.pk)]
+        mine = access.operated(self.request.user, rows).values("pk")
         return (rows.filter if value else rows.exclude)(pk__in=mine)
 
 

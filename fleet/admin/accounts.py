@@ -62,6 +62,9 @@ class RateAdmin(AddOnlyAdmin):
     list_display = ["__str__", "hourly_rate", "starts_at", "note"]
     search_fields = ["instance_type", "instance__name", "note"]
 
+    def get_list_select_related(self, request: Any) -> Any:
+        return ["instance"]
+
     def save(self, row: Rate, *, form: Any, request: Any) -> None:
         rates.add_rate(row, actor=request.user)
 

@@ -126,7 +126,11 @@ class GpuAdmin(ReadOnlyAdmin):
 class AllocationAdmin(ReadOnlyAdmin):
     list_display = ["run", "gpu", "team", "purpose", "owner", "started_at", "ended_at"]
     search_fields = ["run", "owner", "gpu__uuid"]
+    ordering = ["-id"]
     actions = [
         service_action("Release", allocations.release),
         service_action("Preempt", allocations.preempt),
     ]
+
+    def get_list_select_related(self, request: Any) -> Any:
+        return ["gpu__host", "team"]

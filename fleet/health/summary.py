@@ -1,10 +1,13 @@
 from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
+
+from django.db.models import Count
 
 from fleet.health import rules
 from fleet.models import Gpu, GpuState
-from fleet.models.gpus import WORKING_STATES
+from fleet.models.gpus import WORKING_STATES, Reading
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,20 @@ class Summary:
         return round(self.memory_used_mib * 100 / total, 1) if total else None
 
 
+def _described(now: datetime) -> Any:
+    return Gpu.objects.in_fleet(instance__isnull=False).with_state(now).order_by()
+
+
+def count_states(now: datetime) -> dict[str, int]:
+    """The summary's `counts` alone, which need no readings."""
+    found = dict(_described(now).values_list("state").annotate(Count("pk")))
+    return {state: found.get(state, 0) for state in GpuState.values}
+
+
 def summarise(now: datetime) -> Summary:
     """Of the GPUs that an agent has described."""
-    gpus = Gpu.objects.in_fleet().with_state(now).exclude(host__instance=None).order_by()
-    rows = list(
-        gpus.values_list("state", "suspect", "latest__memory_used_mib", "latest__memory_total_mib")
-    )
+    sizes = (Reading("memory_used_mib"), Reading("memory_total_mib"))
+    rows = list(_described(now).values_list("state", "suspect", *sizes))
     counts = Counter(row[0] for row in rows)
     memory = [
         (used, total)
@@ -40,5 +51,5 @@ def summarise(now: datetime) -> Summary:
         sum(bool(row[1]) for row in rows),
         *rules.score(counts),
         round(sum(used for used, _ in memory)),
-        sum(total for _, total in memory),
+        round(sum(total for _, total in memory)),
     )

@@ -25,11 +25,25 @@ class GpuState(models.TextChoices):
 WORKING_STATES = (GpuState.IDLE, GpuState.ALLOCATED, GpuState.OVERLOADED)
 
 
+class Reading(models.Func):
+    """A number from a GPU's `latest`, or null. Django's key lookups decode JSON for every row."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__("latest", name=name, output_field=models.Field())
+
+    def as_sqlite(self, *arguments: Any, **context: Any) -> Any:
+        return self.as_sql(*arguments, template="json_extract(%(expressions)s, '$.%(name)s')")
+
+    def as_postgresql(self, *arguments: Any, **context: Any) -> Any:
+        return self.as_sql(*arguments, template="(%(expressions)s ->> '%(name)s')::float8")
+
+
 class GpuQuerySet(models.QuerySet["Gpu"]):
-    def in_fleet(self) -> "GpuQuerySet":
-        return self.filter(
-            Q(host__instance=None) | Q(host__instance__state=InstanceState.RUNNING), present=True
-        ).exclude(host__status=HostStatus.RETIRED)
+    def in_fleet(self, **of_hosts: Any) -> "GpuQuerySet":
+        # Hosts first, so that the GPUs of every machine that has gone are not read.
+        running = Q(instance=None) | Q(instance__state=InstanceState.RUNNING)
+        hosts = Host.objects.filter(running, **of_hosts).exclude(status=HostStatus.RETIRED)
+        return self.filter(host__in=hosts.values("pk"), present=True)
 
     def with_state(self, now: datetime) -> Any:
         """Adds `state` and `fresh`, which depend on the time."""

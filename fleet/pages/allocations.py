@@ -11,6 +11,7 @@ from core.access import Can
 from core.models import Team, User
 from core.models.fields import one_line
 from core.pages.base import Form, Request, confirm_page, form_page, page_of, requires
+from core.widgets import LongSelect
 from fleet import allocations, placement
 from fleet.models import Allocation, Gpu, Host, HostStatus
 
@@ -33,6 +34,7 @@ class AllocationForm(Form, forms.Form):
     host = forms.ModelChoiceField(
         Host.objects.filter(status=HostStatus.ATTACHED, instance__state="running"),
         required=False,
+        widget=LongSelect,
         help_text="Leave it unchosen for the tightest fit.",
     )
     count = forms.IntegerField(label="How many", initial=1, min_value=1, max_value=64)

@@ -50,7 +50,7 @@ def fleet(request: Request, as_table: bool = False) -> HttpResponse:
     context = {
         "page": page,
         "machines": tiles.machines(page, now),
-        "counts": tiles.counts(summary.summarise(now).counts),
+        "counts": tiles.counts(summary.count_states(now)),
         "as_table": as_table,
         "keep_query": True,
         "is_empty": not Instance.objects.exists(),

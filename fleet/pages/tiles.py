@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from django.conf import settings
+from django.db.models import Count
 
 from core.pages.tags import duration
 from fleet.models import Gpu, GpuState, Instance, InstanceState
@@ -71,7 +72,7 @@ def tile(gpu: Gpu) -> Tile:
 
 def machines(instances: Iterable[Instance], now: datetime) -> list[Machine]:
     found = {instance.pk: Machine(instance) for instance in instances}
-    gpus = Gpu.objects.in_fleet().with_state(now).filter(host__instance__in=found)
+    gpus = Gpu.objects.in_fleet(instance__in=found).with_state(now)
     for gpu in gpus.select_related("host"):
         found[gpu.host.instance_id or 0].tiles.append(tile(gpu))
     return list(found.values())
@@ -80,13 +81,13 @@ def machines(instances: Iterable[Instance], now: datetime) -> list[Machine]:
 def counts(by_state: Mapping[str, int]) -> dict[str, int]:
     """Running machines, and their GPUs by state. Those with no agent are `unknown`."""
     running = Instance.objects.filter(state=InstanceState.RUNNING)
-    sizes = list(running.values_list("gpu_count", flat=True))
+    sizes = dict(running.order_by().values_list("gpu_count").annotate(Count("pk")))
     described = sum(by_state.values())
     reporting = described - by_state[GpuState.UNKNOWN]
-    total = max(described, sum(map(math.ceil, sizes)))
+    total = max(described, sum(math.ceil(size) * count for size, count in sizes.items()))
     return dict(by_state) | {
         "unknown": total - reporting,
         "reporting": reporting,
         "gpus": total,
-        "machines": len(sizes),
+        "machines": sum(sizes.values()),
     }

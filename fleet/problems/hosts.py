@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator
 from datetime import timedelta
+from typing import Any
 
-from django.db.models import Count, F, Q
+from django.db.models import Count, F, OuterRef, Q, QuerySet, Subquery
 from django.urls import reverse
 from django.utils import timezone
 
@@ -66,10 +67,9 @@ def short_of_gpus() -> Iterator[Item]:
         fresh_until__gt=timezone.now(),
         sampled_at__gt=F("enrolled_at") + timedelta(minutes=1),
     )
-    counted = settled.annotate(found=Count("gpus", filter=Q(gpus__present=True)))
-    for host in counted.filter(found__gt=0, found__lt=F("instance__gpu_count")).select_related(
-        "instance__cost"
-    ):
+    present = Gpu.objects.filter(host=OuterRef("pk"), present=True).order_by().values("host")
+    counted = settled.annotate(found=Subquery(present.annotate(n=Count("pk")).values("n")))
+    for host in counted.filter(found__lt=F("instance__gpu_count")).select_related("instance__cost"):
         assert host.instance
         title = f"{host} has only {host.found} of its {host.instance.gpu_count.normalize():f} GPUs"
         yield about(host.instance, "short", title, "All are paid for. Restart it, or replace it.")
@@ -91,7 +91,8 @@ def agents_to_look_at() -> Iterator[Item]:
             reverse("admin:fleet_inboxitem_changelist"),
         )
     charged = Gpu.objects.in_fleet().filter(host__status=HostStatus.ATTACHED).order_by()
-    if twin := charged.values("uuid").annotate(hosts=Count("id")).filter(hosts__gt=1)[:1]:
+    # An index alone tells that none repeats, which is nearly always so.
+    if _repeated(Gpu.objects.all()).exists() and (twin := _repeated(charged)[:1]):
         names = charged.filter(uuid=twin[0]["uuid"]).values_list("host__name", flat=True)
         yield Item(
             "twins",
@@ -101,9 +102,15 @@ def agents_to_look_at() -> Iterator[Item]:
         )
 
 
+def _repeated(gpus: QuerySet[Gpu]) -> QuerySet[Any]:
+    return gpus.order_by().values("uuid").annotate(hosts=Count("id")).filter(hosts__gt=1)
+
+
 def troubled_gpus() -> Iterator[Item]:
     now = timezone.now()
-    unbelieved = Q(fresh_until__gt=now) & (~Q(suspect="") | Q(latest__problem__has_key="code"))
+    # The state comes first, so that the readings of healthy GPUs are not parsed.
+    unread = Q(reported_state=GpuState.UNKNOWN) & Q(latest__problem__has_key="code")
+    unbelieved = Q(fresh_until__gt=now) & (~Q(suspect="") | unread)
     gpus = Gpu.objects.in_fleet().filter(unbelieved | ~Q(health="") | Q(promised_ppm__gt=WHOLE_PPM))
     for gpu in gpus.exclude(host__instance=None).select_related("host__instance__cost"):
         instance = gpu.host.instance

@@ -7,10 +7,11 @@ from functools import reduce
 from operator import or_
 
 from django.conf import settings
-from django.db.models import Q
+from django.db.models import Case, Q, QuerySet, When
 
 from core.periods import HOUR
 from fleet.models import Gpu, HourRollup, MinuteRollup
+from fleet.models.gpus import Reading
 from fleet.telemetry import packing
 from fleet.telemetry.rollups import Hour
 
@@ -24,6 +25,16 @@ def is_idle(gpu: Gpu, now: datetime) -> bool | None:
     if utilization is None or gpu.suspect or gpu.fresh_until <= now:
         return None
     return bool(utilization < settings.GPULEDGER_BUSY_PERCENT)
+
+
+def of_each(gpus: QuerySet[Gpu], now: datetime) -> list[tuple[int, int | None, bool | None]]:
+    """Each GPU's id, its instance's id and `is_idle`, without loading all their readings."""
+    believed = Case(When(suspect="", fresh_until__gt=now, then=Reading("utilization")))
+    busy_from = settings.GPULEDGER_BUSY_PERCENT
+    return [
+        (pk, instance_id, None if utilization is None else utilization < busy_from)
+        for pk, instance_id, utilization in gpus.values_list("pk", "host__instance", believed)
+    ]
 
 
 def idle_since(

@@ -7,7 +7,7 @@ from typing import Any
 from prometheus_client.core import Metric
 
 from fleet.health import summary
-from fleet.models import Gpu, GpuState, XidEvent
+from fleet.models import Gpu, GpuState, Host, XidEvent
 from fleet.pages import tiles
 from gpuledger.metrics.families import Values, gauge
 
@@ -35,18 +35,33 @@ _COUNTERS = {
 
 
 def collect(now: datetime) -> Iterator[Metric]:
-    counts = tiles.counts(summary.summarise(now).counts)
+    counts = tiles.counts(summary.count_states(now))
     by_state: Values = {(state,): counts[state] for state in GpuState.values}
     yield gauge("gpus", "The GPUs of running machines.", ["state"], by_state)
-    gpus = list(_believed(now))
+
+
+def readings(now: datetime) -> Iterator[bytes]:
+    """As text, a family at a time. The client would write each GPU's labels anew for each line."""
+    gpus = [(_written(labels), values) for labels, values in _believed(now)]
     # The client would add `_total` to a counter's name, which dcgm-exporter's names lack.
-    for kind, fields in (("gauge", _GAUGES), ("unknown", _COUNTERS)):
+    for kind, fields in (("gauge", _GAUGES), ("untyped", _COUNTERS)):
         for field, (reading, meaning) in fields.items():
-            family = Metric(f"DCGM_FI_DEV_{field}", meaning, kind)
-            for labels, readings in gpus:
-                if (value := readings.get(reading)) is not None:
-                    family.add_sample(family.name, labels, float(value))
-            yield family
+            name = f"DCGM_FI_DEV_{field}"
+            lines = [
+                f"{name}{labels} {float(value)}\n"
+                for labels, values in gpus
+                if (value := values.get(reading)) is not None
+            ]
+            yield f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n{''.join(lines)}".encode()
+
+
+def _written(labels: dict[str, str]) -> str:
+    pairs = (f'{name}="{_escaped(text)}"' for name, text in sorted(labels.items()))
+    return "{" + ",".join(pairs) + "}"
+
+
+def _escaped(text: str) -> str:
+    return text.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
 
 
 def _believed(now: datetime) -> Iterator[tuple[dict[str, str], dict[str, Any]]]:
@@ -54,8 +69,10 @@ def _believed(now: datetime) -> Iterator[tuple[dict[str, str], dict[str, Any]]]:
     recent = XidEvent.objects.filter(at__gt=now - _XID_LASTS).order_by("at", "id")
     xids = {(host, gpu): code for host, gpu, code in recent.values_list("host", "gpu_uuid", "code")}
     gpus = Gpu.objects.in_fleet().filter(fresh_until__gt=now, suspect="")
-    for host_id, host, of_host, uuid, index, model, latest in gpus.values_list(
-        "host", "host__name", "host__latest", "uuid", "index", "name", "latest"
+    about = Host.objects.filter(pk__in=gpus.values("host")).values_list("pk", "latest")
+    drivers = {pk: latest.get("driver_version") for pk, latest in about.order_by()}
+    for host_id, host, uuid, index, model, latest in gpus.values_list(
+        "host", "host__name", "uuid", "index", "name", "latest"
     ):
         labels = {
             # Dashboards pick a host by `instance`, which is the target's unless a series has one.
@@ -66,7 +83,7 @@ def _believed(now: datetime) -> Iterator[tuple[dict[str, str], dict[str, Any]]]:
             "device": f"nvidia{index}",
             "modelName": model,
             "pci_bus_id": latest.get("pci_bus_id"),
-            "DCGM_FI_DRIVER_VERSION": of_host.get("driver_version"),
+            "DCGM_FI_DRIVER_VERSION": drivers.get(host_id),
         }
         rows = {f"rows_{key}": value for key, value in (latest.get("remapped_rows") or {}).items()}
         derived = {"memory_free_mib": _free_mib(latest), "xid": xids.get((host_id, uuid))}

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from itertools import chain
 
 from django.contrib.auth.decorators import login_not_required
 from django.http import HttpRequest, HttpResponse, JsonResponse
@@ -35,4 +36,5 @@ def metrics(request: HttpRequest) -> HttpResponse:
     if not access.allows(user, access.Can.READ):
         challenge = {"WWW-Authenticate": "Bearer"}
         return JsonResponse({"detail": _NEEDS_A_TOKEN}, status=401, headers=challenge)
-    return HttpResponse(generate_latest(_Everything()), content_type=CONTENT_TYPE_PLAIN_0_0_4)
+    parts = chain([generate_latest(_Everything())], gpus.readings(timezone.now()))
+    return HttpResponse(parts, content_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -156,7 +156,7 @@ def test_the_comparison_leaves_out_today_and_keeps_a_group_that_has_gone(world, 
     assert sum(row[3] for row in list(book["Over time"].values)[1:]) == 133
 
 
-def test_the_summaries_are_read_unless_runs_are_asked_for_and_more_groups_add_no_query(
+def test_the_summaries_are_read_unless_one_run_is_asked_for_and_more_groups_add_no_query(
     world, pages
 ):
     def queries(url):
@@ -170,8 +170,8 @@ def test_the_summaries_are_read_unless_runs_are_asked_for_and_more_groups_add_no
     for number in range(3):
         enter("2026-11-03", "1", f"Team {number}")
     assert [len(queries(url)) for url in urls] == few
-    for by, summaries in (("owner", 2), ("run", 0)):
-        read = queries(f"/api/v1/spend/explore/?by={by}")
+    for asked, summaries in (("by=owner", 2), ("by=run", 2), ("run=sweep", 0)):
+        read = queries(f"/api/v1/spend/explore/?{asked}")
         assert sum("billing_dailyspend" in sql for sql in read) == summaries
 
 

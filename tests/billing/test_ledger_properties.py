@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from datetime import timedelta
 from fractions import Fraction
 
 import pytest
@@ -11,7 +12,8 @@ from hypothesis import strategies as st
 
 from billing import spend
 from billing.metering import meter, rules
-from billing.models import DailySpend, LedgerRow
+from billing.models import DailySpend, LedgerRow, MonthlySpend
+from billing.selection import Selection
 from core.periods import DAY, EPOCH, from_seconds
 from fleet.models import Instance
 from fleet.pricing.tariffs import ComputeTariff, DiskTariff, Quote
@@ -144,7 +146,7 @@ def stored():
         Counter(
             model.objects.values_list(*[f.attname for f in model._meta.fields if f.name != "id"])
         )
-        for model in (LedgerRow, DailySpend)
+        for model in (LedgerRow, DailySpend, MonthlySpend)
     ]
 
 
@@ -161,6 +163,14 @@ def test_the_ledgers_parts_sum_to_the_whole(world, aws, seed):
     for dimension in ("team_id", "purpose", "instance_type", "market", "kind", "owner", "run"):
         parts = read(by=[dimension], detailed=True).by(dimension).values()
         assert sum(parts, spend.Total()) == whole
+    days = sorted(read().by("day"))
+    for first, last in [(days[0], days[-1]), (days[0].replace(day=1), days[-2]), days[1:3]]:
+        span = (first, last + timedelta(1), timezone.now())
+        exact = spend.between(*span, by=["team_id"], detailed=True).by("team_id")
+        for coarse in ("monthly", "undated"):
+            assert spend.between(*span, by=["team_id"], **{coarse: True}).by("team_id") == exact
+        chosen = Selection({"from": str(first), "to": str(last)})
+        assert len(chosen.listing()) == chosen.rows().count()
     by_instance = read(by=["instance"], detailed=True).by("instance")
     for instance in Instance.objects.all():
         assert instance.cost.to_date() == by_instance.get(instance.pk, spend.Total()).dollars

@@ -4,6 +4,7 @@ from django import forms
 from django.contrib import admin, messages
 
 from core.admin.base import EditableAdmin, ReadOnlyAdmin, service_action
+from core.widgets import LongSelectMultiple
 from training.models import AllocationPolicy, Pool, PoolDecision, PoolSample
 from training.pages.pool_forms import hosts_on_offer
 from training.planning.presets import PRESETS
@@ -20,6 +21,7 @@ class PoolFields(forms.ModelForm[Pool]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         hosts: Any = self.fields["hosts"]
+        hosts.widget = LongSelectMultiple()
         hosts.queryset = hosts_on_offer(self.instance)
 
 

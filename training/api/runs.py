@@ -2,7 +2,7 @@ from functools import cached_property
 from typing import Any
 
 import django_filters
-from django.db.models import Q, QuerySet
+from django.db.models import Prefetch, Q, QuerySet
 from django.http import HttpResponse
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import exceptions, serializers
@@ -15,10 +15,12 @@ from core.access import Can
 from core.api.base import Creatable, Strict
 from core.api.negotiation import AnyAccept
 from core.api.pagination import Pages
+from core.models import Team
 from core.models.organisation import name_key
+from fleet.models import Allocation
 from training import costs, logs, runs
 from training.api import shapes
-from training.models import ProgressPoint, Run, RunState
+from training.models import Attempt, Job, ProgressPoint, Run, RunState
 from training.models.runs import ENDED_STATES
 
 
@@ -62,7 +64,12 @@ class Runs(Creatable):
     """Anyone may list runs. What is inside one is null, except for those who operate its team."""
 
     queryset = Run.objects.select_related("team", "profile", "pool", "queued_for").prefetch_related(
-        "attempts__jobs__host__instance", "attempts__jobs__allocations__gpu", "attempts__prediction"
+        Prefetch("attempts", Attempt.objects.select_related("prediction")),
+        Prefetch("attempts__jobs", Job.objects.select_related("host__instance")),
+        Prefetch(
+            "attempts__jobs__allocations",
+            Allocation.objects.select_related("gpu").only("gpu__uuid"),
+        ),
     )
     serializer_class = shapes.RunSerializer
     filterset_class = RunFilter
@@ -75,13 +82,11 @@ class Runs(Creatable):
         return serializer
 
     def _sees_inside(self, run: Run) -> bool:
-        if run.team_id not in self._teams_seen:
-            self._teams_seen[run.team_id] = access.operates(self.actor, run.team_id)
-        return self._teams_seen[run.team_id]
+        return run.team_id in self._operated
 
     @cached_property
-    def _teams_seen(self) -> dict[int, bool]:
-        return {}
+    def _operated(self) -> set[int]:
+        return set(access.operated(self.actor, Team.objects.all()).values_list("pk", flat=True))
 
     def _asked(self, **options: Any) -> tuple[dict[str, Any], dict[str, str]]:
         """A run's fields, and its secrets."""

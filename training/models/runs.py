@@ -19,8 +19,8 @@ from training.models.uploads import CodeUpload
 
 USUAL_CAP_HOURS, LONGEST_CAP_HOURS = 24, 8760
 MOST_MEMORY_MIB, MOST_SAMPLES = 10**8, 2 * 10**9
-_MOST_VARIABLES = 100
-_MOST_VARIABLE_BYTES = 64 * 1024
+MOST_VARIABLES = 100
+MOST_VARIABLE_BYTES = 64 * 1024
 
 
 class RunState(models.TextChoices):
@@ -66,8 +66,8 @@ class RunMarket(models.TextChoices):
 
 def validate_variables(variables: Any) -> None:
     """Errors never quote a value, which may be a secret."""
-    if not isinstance(variables, dict) or len(variables) > _MOST_VARIABLES:
-        raise ValidationError(f"Give at most {_MOST_VARIABLES} names, each with a value.")
+    if not isinstance(variables, dict) or len(variables) > MOST_VARIABLES:
+        raise ValidationError(f"Give at most {MOST_VARIABLES} names, each with a value.")
     for name, value in variables.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,199}", name):
             raise ValidationError("A name has only letters, digits and _, and no digit first.")
@@ -75,7 +75,7 @@ def validate_variables(variables: Any) -> None:
             raise ValidationError(f"{name} is GPU Ledger's to set.")
         if not isinstance(value, str) or "\x00" in value:
             raise ValidationError(f"The value of {name} must be text, with no NUL character.")
-    if len("".join([*variables, *variables.values()]).encode()) > _MOST_VARIABLE_BYTES:
+    if len("".join([*variables, *variables.values()]).encode()) > MOST_VARIABLE_BYTES:
         raise ValidationError("Together they are larger than 64 KB.")
 
 
@@ -335,6 +335,12 @@ class Run(models.Model):
     class Meta:
         ordering = ["-id"]
         constraints = [models.UniqueConstraint(fields=["owner", "request_id"], name="one_run")]
+        indexes = [
+            # SQLite uses no ordinary index to find what is not null.
+            models.Index(
+                fields=["id"], condition=~models.Q(waiting_since=None), name="waiting_runs"
+            )
+        ]
 
     def __str__(self) -> str:
         return self.label or self.name

@@ -19,9 +19,10 @@ from training.models.attempts import MACHINE_FAULTS
 from training.models.runs import ENDED_STATES
 
 _ENDED = Q(state__in=ENDED_STATES)
+_ACTIVE = Q(state__in=[state for state in RunState if state not in ENDED_STATES])
 _WAITING = Q(waiting_since__isnull=False)
 _STALLED = Q(stalled_since__isnull=False)
-_GROUPS = {"active": ~_ENDED, "waiting": _WAITING, "stalled": _STALLED, "ended": _ENDED}
+_GROUPS = {"active": _ACTIVE, "waiting": _WAITING, "stalled": _STALLED, "ended": _ENDED}
 _STATES = _GROUPS | {state: Q(state=state) for state in RunState.values}
 
 
@@ -43,13 +44,16 @@ def rows(runs: Iterable[Run]) -> list[Row]:
 
 def counts() -> dict[str, int]:
     wanted = _GROUPS | {"running": Q(state=RunState.RUNNING)}
-    return Run.objects.aggregate(**{name: Count("id", filter=q) for name, q in wanted.items()})
+    active = Run.objects.filter(_ACTIVE).aggregate(
+        **{name: Count("id", filter=q) for name, q in wanted.items()}
+    )
+    return active | {"ended": Run.objects.count() - active["active"]}
 
 
 def most_pressing() -> QuerySet[Run]:
     """Those that have not ended: the troubled, then those at work, then those that wait."""
     newest = Attempt.objects.filter(run=OuterRef("pk")).order_by("-number")
-    active = Run.objects.select_related("team").exclude(_ENDED)
+    active = Run.objects.select_related("team").filter(_ACTIVE)
     active = active.alias(displaced_by=Subquery(newest.values("displaced_by")[:1]))
     # One that made way for a higher priority is only waiting its turn.
     troubled = (

@@ -8,7 +8,9 @@ from django.db.models import Q, QuerySet
 
 from core.models.fields import ManyRowsInput
 from core.pages.base import Form
+from core.widgets import LongCheckboxes
 from fleet.models import Host, LaunchProfile
+from fleet.models.instances import GONE_STATES
 from training.models import AllocationPolicy, Pool
 from training.pools import editing, prices, standing
 
@@ -19,7 +21,12 @@ _PRICED_BY = {"profile", "instance_types", "market", *_SIZES, "fixed_size"}
 
 def hosts_on_offer(pool: Pool) -> QuerySet[Host]:
     """Its own, and those that no other pool has."""
-    free = editing.eligible_hosts().filter(pools=None).values("pk")
+    free = (
+        editing.eligible_hosts()
+        .filter(pools=None)
+        .exclude(instance__state__in=GONE_STATES)
+        .values("pk")
+    )
     return Host.objects.filter(Q(pk__in=free) | Q(pk__in=pool.hosts.all() if pool.pk else []))
 
 
@@ -33,7 +40,9 @@ class HostPoolForm(Form, forms.ModelForm[Pool]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         hosts: Any = self.fields["hosts"]
-        hosts.queryset = hosts_on_offer(self.instance).select_related("instance")
+        hosts.widget = LongCheckboxes()
+        offered = hosts_on_offer(self.instance).select_related("instance")
+        hosts.queryset = offered.defer("latest", "instance__tags")
         hosts.label_from_instance = _describe
 
 

@@ -7,10 +7,10 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
-from django.db.models import Count, Q
+from django.db.models import Count
 
 from core.models import Organisation, Team
-from fleet.models import Gpu, GpuState
+from fleet.models import Gpu, GpuState, Host
 from fleet.models.gpus import WORKING_STATES
 from training.models import AllocationPolicy, Priority, Run, RunKind, RunMarket
 from training.planning import memory, off_peak, rules
@@ -76,10 +76,11 @@ class Planner:
     @cached_property
     def load(self) -> Load:
         """A run's own machines are left out: they are always full, and never anyone else's."""
-        gpus = Gpu.objects.in_fleet().exclude(host__instance__attempt__launch__run__gt="")
-        working = gpus.with_state(self.now).filter(state__in=WORKING_STATES)
-        counts = working.aggregate(all=Count("pk"), idle=Count("pk", Q(state=GpuState.IDLE)))
-        return Load(counts["all"] - counts["idle"], counts["all"])
+        theirs = Host.objects.filter(instance__attempt__launch__run__gt="")
+        gpus = Gpu.objects.in_fleet().exclude(host__in=theirs).with_state(self.now).order_by()
+        counts = dict(gpus.values_list("state").annotate(Count("pk")))
+        working = sum(counts.get(state, 0) for state in WORKING_STATES)
+        return Load(working - counts.get(GpuState.IDLE, 0), working)
 
     def answer(self, question: Question) -> Plan:
         """From the pools, or else from the presets. Raises ValidationError for an unknown model."""

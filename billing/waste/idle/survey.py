@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timedelta
 
 from django.conf import settings
-from django.db.models import Max, Q, QuerySet
+from django.db.models import F, Max, Q, QuerySet
 
 from billing.waste.idle import scope
 from billing.waste.idle.verdicts import Condition
@@ -67,9 +67,12 @@ class _Survey:
         )
         self._unread = set(waiting.values_list("host__instance", flat=True))
         self._gpus: dict[int, list[Gpu]] = defaultdict(list)
+        # A machine that is exempt in any case needs no readings.
+        operate = CloudAccount.Mode.OPERATE
+        watched = [m.pk for m in machines if m.account and m.account.mode == operate]
         gpus = Gpu.objects.filter(present=True, host__status=HostStatus.ATTACHED)
-        for gpu in gpus.filter(host__instance__in=ids).select_related("host"):
-            self._gpus[gpu.host.instance_id or 0].append(gpu)
+        for gpu in gpus.filter(host__instance__in=watched).annotate(on=F("host__instance")):
+            self._gpus[gpu.on].append(gpu)
         held = Allocation.objects.filter(gpu__host__instance__in=ids).order_by()
         self._held = held.values_list("gpu__host__instance")
         self._in_use = {pk for (pk,) in self._held.filter(ended_at=None)}

@@ -1,0 +1,93 @@
+"""The page benchmark's work inside Django, which it runs with each installation's settings.
+
+inside.py build GPUS            fill the database
+inside.py survey FILE PATTERN   bring it up to date, and list addresses with their query counts
+"""
+
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import django
+
+os.environ.setdefault("DJANGO_SETTINGS_MODULE", "gpuledger.settings")
+django.setup()
+
+import time_machine  # noqa: E402
+from django.conf import settings  # noqa: E402
+from django.core.management import call_command  # noqa: E402
+from django.db import connection  # noqa: E402
+from django.test import Client  # noqa: E402
+from django.utils import timezone  # noqa: E402
+
+from benchmarks import large_company  # noqa: E402
+from billing.metering import meter  # noqa: E402
+from billing.models import Budget  # noqa: E402
+from core import logins, people  # noqa: E402
+from core.models import ApiToken, User  # noqa: E402
+from fleet.models import Gpu, Host, Instance  # noqa: E402
+from tests.core import addresses  # noqa: E402
+from tests.support import sample_data  # noqa: E402
+from training.models import Pool, Run  # noqa: E402
+
+
+def build(gpus: int) -> None:
+    call_command("migrate", verbosity=0)
+    with time_machine.travel(timezone.now(), tick=False):
+        sample_data.build()  # one of everything, so that every page has a row to show
+    large_company.build(gpus)
+    if connection.vendor == "postgresql":
+        connection.cursor().execute("VACUUM ANALYZE")  # as autovacuum would have by now
+
+
+def clients() -> tuple[Client, Client]:
+    """An admin's browser, and the same admin's script."""
+    admin, host = User.objects.earliest("pk"), {"Host": "127.0.0.1"}
+    pages = Client(headers=host)
+    pages.force_login(admin, backend=logins.BACKEND)
+    token = people.create_api_token(ApiToken(user=admin, name="Benchmark"), actor=None)
+    return pages, Client(headers=host | {"Authorization": f"Bearer {token}"})
+
+
+def heaviest_addresses() -> dict[str, str]:
+    run = Run.objects.filter(state="running").latest("gpus", "pk")
+    host = Host.objects.get(jobs__attempt__run=run)
+    rows = {
+        Budget: Budget.objects.filter(team=None).latest("pk").pk,
+        Gpu: host.gpus.earliest("pk").pk,
+        Host: host.pk,
+        Instance: host.instance_id,
+        Pool: Pool.objects.filter(name__startswith="Hall").earliest("pk").pk,
+        Run: run.pk,
+    }
+    found = addresses.readable(rows)
+    # A FOCUS file of a whole month would take most of the benchmark's time.
+    return found | {
+        name: f"{found[name]}?day={timezone.now().date()}" for name in ("api:focus", "focus")
+    }
+
+
+def survey(path: Path, only: str) -> None:
+    call_command("migrate", verbosity=0)
+    large_company.stand_in_for_agents()
+    while meter.meter_batch(set()):
+        pass
+    (pages, api), urls = clients(), heaviest_addresses()
+    urls = {name: url for name, url in urls.items() if re.search(only, name)}
+    counts = addresses.count_queries(urls, pages, api)
+    found = {
+        "cookie": [settings.SESSION_COOKIE_NAME, pages.session.session_key],
+        "authorization": api.headers["Authorization"],
+        "addresses": [
+            [name, urls[name], addresses.takes_a_token(urls[name]), queries]
+            for name, queries in counts.items()
+        ],
+    }
+    path.write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    step, argument, *only = sys.argv[1:]
+    build(int(argument)) if step == "build" else survey(Path(argument), *only)
