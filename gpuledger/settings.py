@@ -179,6 +179,7 @@ if environment.url("DATABASE_URL", ("postgres", "postgresql", "sqlite"), _DATABA
     if _database.get("NAME") in (None, "", ":memory:"):
         raise ImproperlyConfigured(f"DATABASE_URL must look like {_DATABASE_URL_FORMS}.")
 if _database["ENGINE"].endswith("sqlite3"):
+    _database["ENGINE"] = "core.sqlite3"
     _database.setdefault("NAME", GPULEDGER_HOME / "gpuledger.sqlite3")
     # Without IMMEDIATE, a reader that turns writer fails at once instead of waiting its turn.
     _database["OPTIONS"] = {

@@ -1,8 +1,8 @@
-import time
 from collections.abc import Callable
 from typing import Any
 
 from django.conf import settings
+from django.db import transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
@@ -34,7 +34,5 @@ def expire() -> None:
 
 def _in_pieces(rows: QuerySet[Any], remove: Callable[[QuerySet[Any]], object]) -> None:
     while ids := list(rows.values_list("id", flat=True)[:_ROWS_AT_ONCE]):
-        began = time.monotonic()
-        remove(rows.model.objects.filter(id__in=ids))
-        # SQLite's writers do not queue, so one that came straight back would starve the others.
-        time.sleep(time.monotonic() - began)
+        with transaction.atomic():
+            remove(rows.model.objects.filter(id__in=ids))
