@@ -63,7 +63,7 @@ class Installation:
                 self.server.env |= {"DATABASE_URL": self.postgresql.url}
                 self.server.env |= {"REDIS_URL": self.redis.url}
                 self.recover()
-            self.api = self._copy_original() if self._original else self.server.api
+            self.api = self._copy_original() if self._original else self._migrate()
             self._add_servers()
             self.recover()
             self.api.post("teams/", name=TEAM)
@@ -99,6 +99,11 @@ class Installation:
             columns = database.execute(_LEASED, ["leased_until"]).fetchall()
             for names in [*columns, ("core_mail", "next_attempt_at")]:
                 database.execute(_SHORTEN_LEASES.format(*map(sql.Identifier, names)))
+
+    def _migrate(self):
+        migration = self.server.spawn(*self.server.command, "migrate")
+        assert migration.popen.wait() == 0, migration.log
+        return self.server.api
 
     def _copy_original(self):
         self.postgresql.copy_from(self._original.env["DATABASE_URL"])
