@@ -6,7 +6,6 @@ token protects only its own zone.
 """
 
 import math
-from dataclasses import asdict
 from datetime import timedelta
 
 from django.core.exceptions import ValidationError
@@ -14,36 +13,15 @@ from django.utils import timezone
 
 from core import leases, live, locks, pause
 from fleet import admission, claims, quotes, specs
-from fleet.cloud import (
-    ATTEMPT_TAG,
-    Cause,
-    Cloud,
-    CloudError,
-    CloudInstance,
-    Image,
-    Order,
-    cloud_for,
-)
-from fleet.launching import budgeting, pools, preview, sweep, user_data
-from fleet.models import (
-    EnrollmentToken,
-    Instance,
-    Launch,
-    LaunchAttempt,
-    LaunchState,
-    Market,
-    RegionSync,
-)
+from fleet.cloud import Cause, Cloud, CloudError, CloudInstance, cloud_for
+from fleet.launching import budgeting, orders, pools, preview, sweep
+from fleet.models import Instance, Launch, LaunchAttempt, LaunchState, RegionSync
 from fleet.models.instances import GONE_STATES
 from fleet.ownership import INSTANCES_LOCK
 from fleet.sync import intervals, recording
 
 Outcome = LaunchAttempt.Outcome
 
-_DEEP_LEARNING_AMI = (
-    "/aws/service/deeplearning/ami/{architecture}/"
-    "base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
-)
 # AWS's reads can lag by minutes. After this long, a machine that it does not list was never made.
 _DOUBT_ENDS_AFTER = timedelta(minutes=10)
 # By then whoever asked has moved on, and would not expect a machine.
@@ -145,17 +123,9 @@ class _Step:
         return None
 
     def _prepare(self) -> float:
-        launch, known = self.launch, specs.known()
+        launch = self.launch
         try:
-            places = self._places()
-            images = {
-                architecture: asdict(
-                    self.cloud.image(
-                        launch.plan["image"] or _DEEP_LEARNING_AMI.format(architecture=architecture)
-                    )
-                )
-                for architecture in {known[name].architecture for name in launch.instance_types}
-            }
+            found = orders.look_up(launch, self.cloud)
         except CloudError as error:
             if error.cause.passes and timezone.now() - launch.began_at < _DOUBT_ENDS_AFTER:
                 return self._wait(_SOON_S, str(error))
@@ -167,23 +137,8 @@ class _Step:
         fetching = quotes.want(launch.account, [launch.region], launch.instance_types).refreshing
         if fetching and timezone.now() - launch.began_at < _WAIT_FOR_PRICES:
             return self._wait(1, "Asking AWS for prices.")
-        # Zones and subnets as pairs, because JSON objects lose their order on PostgreSQL.
-        self._save(plan=launch.plan | {"places": list(places.items()), "images": images})
+        self._save(plan=launch.plan | found)
         return _NOW
-
-    def _places(self) -> dict[str, str]:
-        zones, subnet_ids = self.launch.zones, self.launch.plan["subnet_ids"]
-        if not subnet_ids:
-            return dict.fromkeys(zones, "")
-        zone_of, by_zone = self.cloud.subnet_zones(subnet_ids), dict[str, str]()
-        for subnet_id in subnet_ids:
-            by_zone.setdefault(zone_of[subnet_id], subnet_id)
-        if not (places := {zone: by_zone[zone] for zone in zones or by_zone if zone in by_zone}):
-            reached = ", ".join(by_zone)
-            raise CloudError(
-                f"The profile's subnets are only in {reached}. Choose from those.", Cause.INVALID
-            )
-        return places
 
     def _choose(self) -> float:
         launch = self.launch
@@ -235,7 +190,7 @@ class _Step:
             return self._refuse(attempt, *unwanted)
         self._update(attempt, in_doubt_since=in_doubt or timezone.now())
         try:
-            return self._adopt(attempt, self.cloud.launch(self._order(attempt)))
+            return self._adopt(attempt, self.cloud.launch(orders.for_attempt(self.launch, attempt)))
         except CloudError as error:
             # AWS checks a token before capacity and quota, but after everything else. So only
             # those refusals also settle an earlier call.
@@ -250,34 +205,6 @@ class _Step:
                 self._update(attempt, in_doubt_since=in_doubt)
             self._update(attempt, message=str(error))
             return self._wait(_SOON_S, str(error))
-
-    def _order(self, attempt: LaunchAttempt) -> Order:
-        launch, plan, spec = self.launch, self.launch.plan, specs.known()[attempt.instance_type]
-        script = user_data.script(
-            url=plan["url"],
-            token=EnrollmentToken().issue(seed=str(launch.key)),
-            instance_type=spec.name,
-            mig_profile=launch.mig_profile if spec.mig_slices else "",
-            for_a_run=launch.takes_runs,
-        )
-        return Order(
-            token=attempt.token,
-            instance_type=spec.name,
-            image=Image(**plan["images"][spec.architecture]),
-            disk_gib=plan["disk_gib"],
-            user_data=script,
-            tags=dict(sorted(plan["tags"].items())) | {ATTEMPT_TAG: attempt.token},
-            zone=attempt.zone,
-            subnet_id=attempt.subnet_id,
-            security_group_ids=plan["security_group_ids"],
-            instance_profile=plan["instance_profile"],
-            key_name=plan["key_name"],
-            efa=plan["efa"] and spec.efa,
-            spot=attempt.market == Market.SPOT,
-            stop_on_interruption=launch.on_interruption == "stop",
-            max_price=launch.max_price,
-            ends_on_shutdown=launch.takes_runs,
-        )
 
     def _adopt(self, attempt: LaunchAttempt, seen: CloudInstance) -> float:
         launch, now = self.launch, timezone.now().replace(microsecond=0)
