@@ -13,7 +13,7 @@ from core.models import User
 from core.periods import HOUR, midnight, next_month, this_month, to_seconds
 from fleet import allocations
 from fleet.health import tracking
-from fleet.launching import driver, requests
+from fleet.launching import driver, profiles, requests
 from fleet.models import Allocation, CloudAccount, Launch, LaunchProfile, Market, RegionSync
 from fleet.placement import Need
 from fleet.sync import regions
@@ -38,7 +38,7 @@ def launch_in_the_past(agents: Agents, admin: User, ml: User) -> None:
     )
     for profile, names in ((usual, ["Research", "Speech", "Vision"]), (large, ["Research"])):
         profile.account, profile.region, profile.checkpoint_place = account, _REGION, CHECKPOINTS
-        requests.save_profile(
+        profiles.save_profile(
             profile, teams=filter(None, map(teams.team_named, names)), actor=admin
         )
 

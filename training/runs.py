@@ -11,7 +11,7 @@ from django.utils import timezone
 from core import access, audit, live, locks, pause, teams
 from core.models import User
 from fleet import specs
-from fleet.launching import requests
+from fleet.launching import profiles
 from training import budgeting, lifecycle, previews, secrets
 from training.models import Pool, Run, RunMarket, RunState
 from training.planning.planner import Planner, memory_needed
@@ -73,7 +73,7 @@ def _check_machines(run: Run, actor: User) -> None:
     if run.required_gpu_memory_mb and not run.gpus:
         raise ValidationError({"required_gpu_memory_mb": "A run with no GPUs has no GPU memory."})
     if run.profile:
-        requests.check_granted(run.profile, run.team, actor)
+        profiles.check_granted(run.profile, run.team, actor)
     known = specs.known()
     for name in run.instance_types:
         if name not in known:

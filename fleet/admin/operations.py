@@ -5,7 +5,7 @@ from django.contrib import admin
 from core import audit
 from core.admin.base import EditableAdmin, ReadOnlyAdmin, service_action
 from fleet.admin.machines import OF_INSTANCE
-from fleet.launching import requests
+from fleet.launching import profiles, requests
 from fleet.models import (
     CloudAccount,
     CloudEvent,
@@ -32,7 +32,7 @@ class LaunchProfileAdmin(EditableAdmin):
         return super().get_field_queryset(db, db_field, request)
 
     def save(self, row: LaunchProfile, *, form: Any, request: Any) -> None:
-        requests.save_profile(row, teams=form.cleaned_data["teams"], actor=request.user)
+        profiles.save_profile(row, teams=form.cleaned_data["teams"], actor=request.user)
 
 
 @admin.register(Launch)

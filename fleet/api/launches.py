@@ -11,7 +11,7 @@ from core import audit
 from core.access import Can
 from core.api.base import ByName, Creatable, Editable, Money, Serializer, TeamName, optional_team
 from fleet.api.budget_check import budget_check
-from fleet.launching import budgeting, requests
+from fleet.launching import budgeting, profiles, requests
 from fleet.models import CloudAccount, Launch, LaunchAttempt, LaunchProfile
 
 
@@ -42,7 +42,7 @@ class LaunchProfiles(Creatable, Editable, mixins.DestroyModelMixin):
 
     def save(self, row: LaunchProfile, **related: Any) -> None:
         teams = related.get("teams", row.teams.all() if row.pk else [])
-        requests.save_profile(row, teams=teams, actor=self.actor)
+        profiles.save_profile(row, teams=teams, actor=self.actor)
 
     def perform_destroy(self, instance: LaunchProfile) -> None:
         audit.delete(instance, actor=self.actor)

@@ -1,22 +1,22 @@
-"""Accepting and cancelling launches, and saving the profiles that they use."""
+"""Accepting and cancelling launches."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from datetime import timedelta
 
 from django.conf import settings
-from django.core.exceptions import PermissionDenied, ValidationError
+from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.db.models import F
 from django.utils import timezone
 
 from core import access, audit, live, locks, pause, teams
-from core.models import Organisation, Team, User
+from core.models import Organisation, User
 from core.money import format_usd
 from core.wakeups import wake
 from fleet import admission, quotes, specs
 from fleet.cloud import INSTALLATION_TAG, cloud_for
-from fleet.launching import budgeting, preview
-from fleet.models import EnrollmentToken, Launch, LaunchAttempt, LaunchProfile, LaunchState, Market
+from fleet.launching import budgeting, preview, profiles
+from fleet.models import EnrollmentToken, Launch, LaunchAttempt, LaunchState, Market
 
 # By model and memory. For other GPUs, only the profile's size is checked.
 _MIG_PROFILES = {
@@ -35,19 +35,6 @@ _PROFILE_FIELDS = (
 )
 
 
-@transaction.atomic
-def save_profile(profile: LaunchProfile, *, teams: Iterable[Team], actor: audit.Actor) -> None:
-    before, granted = list(profile.teams.all()) if profile.pk else [], list(teams)
-    audit.save(profile, actor=actor, also={"teams": (before, granted)})
-    profile.teams.set(granted)
-
-
-def check_granted(profile: LaunchProfile, team: Team | None, actor: User) -> None:
-    granted = team and profile.teams.filter(pk=team.pk).exists()
-    if not granted and not access.allows(actor, access.Can.ADMINISTER):
-        raise PermissionDenied(f"The launch profile {profile} is not granted to {team}.")
-
-
 def check(launch: Launch, *, actor: audit.Actor) -> preview.Preview:
     """Raises ValidationError or PermissionDenied for a launch that must not be tried."""
     launch.clean_fields(exclude=[field.name for field in Launch._meta.fields if not field.editable])
@@ -55,7 +42,7 @@ def check(launch: Launch, *, actor: audit.Actor) -> preview.Preview:
     assert profile
     access.check_operates(actor, launch.team_id)
     if actor:
-        check_granted(profile, launch.team, actor)
+        profiles.check_granted(profile, launch.team, actor)
     profile.account.check_operable(profile.region)
     launch.account, launch.region = profile.account, profile.region
     launch.instance_types = list(dict.fromkeys(launch.instance_types))

@@ -13,7 +13,8 @@ from fleet.models.instances import (
     RunningInterval,
     Volume,
 )
-from fleet.models.launches import Launch, LaunchAttempt, LaunchProfile, LaunchState
+from fleet.models.launch_profiles import LaunchProfile
+from fleet.models.launches import Launch, LaunchAttempt, LaunchState
 from fleet.models.prices import Discount, Price, PriceCheck, PriceKind, Rate
 from fleet.models.telemetry import HourRollup, InboxItem, MinuteRollup, SampleChunk, XidEvent
 

@@ -1,4 +1,4 @@
-"""Launching machines, following a launch, and the profiles that launches use."""
+"""Launching machines, and following a launch."""
 
 from typing import Any
 
@@ -9,13 +9,12 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
 from django.utils import timezone
 
-from core import access, audit
+from core import access
 from core.access import Can
 from core.models import User
-from core.models.fields import ManyRowsInput
 from core.pages.base import Form, Request, confirm_page, form_page, page_of, requires
 from fleet.launching import budgeting, requests
-from fleet.models import CloudAccount, Instance, Launch, LaunchProfile
+from fleet.models import Instance, Launch, LaunchProfile
 from fleet.models.launches import new_request_id
 from fleet.pages import tiles
 
@@ -126,53 +125,4 @@ def cancel_launch(request: Request, pk: int) -> HttpResponse:
         submit="Cancel the launch",
         outcome=f"{cancelled} is being cancelled.",
         back=cancelled.get_absolute_url(),
-    )
-
-
-@requires(Can.OPERATE)
-def profile_list(request: Request) -> HttpResponse:
-    granted = LaunchProfile.objects.granted_to(request.user)
-    context = {"profiles": granted.select_related("account").prefetch_related("teams")}
-    return render(request, "launch/profiles.html", context)
-
-
-class LaunchProfileForm(Form, forms.ModelForm[LaunchProfile]):
-    account = forms.ModelChoiceField(CloudAccount.objects.connected())
-
-    class Meta:
-        model = LaunchProfile
-        fields = LaunchProfile.ASKED_FIELDS
-        field_classes = {"teams": ManyRowsInput}
-
-
-@requires(Can.ADMINISTER)
-def edit_profile(request: Request, pk: int | None = None) -> HttpResponse:
-    profile = get_object_or_404(LaunchProfile, pk=pk) if pk else LaunchProfile()
-
-    def save(form: LaunchProfileForm) -> str:
-        requests.save_profile(profile, teams=form.cleaned_data["teams"], actor=request.user)
-        return f"{profile} is saved."
-
-    return form_page(
-        request,
-        LaunchProfileForm,
-        save,
-        title=f"Edit {profile}" if pk else "New launch profile",
-        submit="Save profile",
-        back=reverse("launch_profiles"),
-        instance=profile,
-    )
-
-
-@requires(Can.ADMINISTER)
-def delete_profile(request: Request, pk: int) -> HttpResponse:
-    profile = get_object_or_404(LaunchProfile, pk=pk)
-    return confirm_page(
-        request,
-        lambda: audit.delete(profile, actor=request.user),
-        title=f"Delete {profile}?",
-        consequence="Its machines, and launches already under way, are not affected.",
-        submit="Delete profile",
-        outcome=f"{profile} is deleted.",
-        back=reverse("launch_profiles"),
     )

@@ -17,7 +17,7 @@ from core.access import Role
 from core.models import User
 from core.periods import DAY, HOUR, from_seconds, to_seconds
 from fleet import accounts, control, quotes
-from fleet.launching import driver, requests
+from fleet.launching import driver, profiles
 from fleet.models import CloudAccount, InstanceAction, Launch, LaunchProfile, RegionSync
 from fleet.sync import regions
 from simulator import history, notices, pools
@@ -101,7 +101,7 @@ def _prepare(admin: User) -> RegionSync:
     accounts.save_account(account, actor=admin)
     profile = LaunchProfile(name=PROFILE, account=account, region=_REGION)
     profile.instance_profile, profile.checkpoint_place = "gpu-worker", CHECKPOINTS
-    requests.save_profile(profile, teams=researching.values(), actor=admin)
+    profiles.save_profile(profile, teams=researching.values(), actor=admin)
     regions.sync_region((sync := account.syncs.get()).pk)
     return sync
 

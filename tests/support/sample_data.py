@@ -26,7 +26,7 @@ from fleet.cloud import (
     Image,
     TypeSpec,
 )
-from fleet.launching import driver, requests
+from fleet.launching import driver, profiles, requests
 from fleet.models import (
     CloudAccount,
     Discount,
@@ -181,7 +181,7 @@ def _connect_aws(n, user):
 def _operate(n, account, team, user):
     """Launch two spot instances. AWS warns of the first, and the second is terminated."""
     profile = LaunchProfile(name=f"Profile {n}", account=account, region="us-east-1")
-    requests.save_profile(profile, teams=[team], actor=user)
+    profiles.save_profile(profile, teams=[team], actor=user)
     quotes.look_up(gpu_model="H100", account=account.name)
     quotes.fetch_wanted()
     launch = Launch(name=f"sweep-{n}", profile=profile, team=team, market="spot", count=2)

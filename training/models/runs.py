@@ -12,7 +12,8 @@ from core.models import Team, User
 from core.models.fields import ListField, one_line
 from core.money import DollarField
 from fleet.models import CloudAccount, Host, LaunchProfile
-from fleet.models.launches import Each, lasting_place, new_request_id
+from fleet.models.launch_profiles import lasting_place
+from fleet.models.launches import Each, new_request_id
 from training.models.fields import count
 from training.models.pools import Pool
 from training.models.uploads import CodeUpload
