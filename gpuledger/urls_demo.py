@@ -8,11 +8,11 @@ from django.urls import path
 
 from core import logins
 from core.models import User
-from gpuledger.urls import handler403, handler404
+from gpuledger.urls import handler403, handler404, handler500
 from gpuledger.urls import urlpatterns as product_routes
 from simulator.seed import ADMIN
 
-__all__ = ["handler403", "handler404", "urlpatterns"]
+__all__ = ["handler403", "handler404", "handler500", "urlpatterns"]
 
 
 @login_not_required
