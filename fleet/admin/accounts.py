@@ -9,15 +9,7 @@ from fleet.models import CloudAccount, Discount, InstanceType, Price, PriceCheck
 
 @admin.register(CloudAccount)
 class CloudAccountAdmin(EditableAdmin):
-    fields = [
-        "name",
-        "regions",
-        "role_arn",
-        "external_id",
-        "mode",
-        "event_queue_url",
-        "identity_certificates",
-    ]
+    fields = CloudAccount.ASKED_FIELDS
     list_display = ["name", "aws_account_id", "regions", "mode", "disconnected_at"]
     search_fields = ["name", "aws_account_id"]
     actions = [

@@ -27,8 +27,7 @@ class CloudAccountSerializer(Serializer):
 
     class Meta:
         model = CloudAccount
-        fields = ["id", "name", "regions", "role_arn", "external_id", "mode", "event_queue_url"]
-        fields += ["identity_certificates", "aws_account_id", "syncs", "event_queue_error"]
+        fields = ["id", *CloudAccount.ASKED_FIELDS, "aws_account_id", "syncs", "event_queue_error"]
 
 
 class CloudAccounts(Creatable, Editable, mixins.DestroyModelMixin):

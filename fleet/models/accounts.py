@@ -45,6 +45,16 @@ class CloudAccountQuerySet(models.QuerySet["CloudAccount"]):
 class CloudAccount(models.Model):
     """An AWS account. Its keys are never stored: they come from the standard credential chain."""
 
+    ASKED_FIELDS = (
+        "name",
+        "regions",
+        "role_arn",
+        "external_id",
+        "mode",
+        "event_queue_url",
+        "identity_certificates",
+    )
+
     class Mode(models.TextChoices):
         READ_ONLY = "read_only", "Read-only"
         OPERATE = "operate"

@@ -27,15 +27,7 @@ def account_list(request: Request) -> HttpResponse:
 class AccountForm(Form, forms.ModelForm[CloudAccount]):
     class Meta:
         model = CloudAccount
-        fields = [
-            "name",
-            "regions",
-            "role_arn",
-            "external_id",
-            "mode",
-            "event_queue_url",
-            "identity_certificates",
-        ]
+        fields = CloudAccount.ASKED_FIELDS
         widgets = {"identity_certificates": forms.Textarea({"rows": 3})}
 
 
