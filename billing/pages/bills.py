@@ -1,8 +1,5 @@
 """Bills, where they come from, and how they compare with our estimates."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
 
 from django import forms
@@ -15,11 +12,13 @@ from django.views.decorators.http import require_POST
 from billing import accounts
 from billing.bills import deliveries, exports, reconciling
 from billing.models import Bill, BillExport, BillPeriod, Variance
+from billing.pages import waterfall
+from billing.reports.cents import CENT
 from core.access import Can
 from core.pages.base import Form, Request, confirm_page, done, form_page, page_of, requires
 from fleet.models import CloudAccount
 
-_CENT = Decimal("0.01")
+_CAUSES = {key: reconciling.STEPS[key][0] for key in Variance.CAUSES}
 
 
 @requires(Can.MANAGE_MONEY)
@@ -105,44 +104,6 @@ def withdraw(request: Request, pk: int) -> HttpResponse:
     )
 
 
-@dataclass(frozen=True)
-class _Bar:
-    step: reconciling.Step
-    cents: Decimal
-    left: float
-    width: float
-
-
-def _in_cents(steps: Sequence[reconciling.Step]) -> dict[str, Decimal]:
-    """What rounding leaves over goes to the largest step before each total, so they add up."""
-    cents = {step.key: step.amount.quantize(_CENT, ROUND_HALF_UP) for step in steps}
-    level, section = Decimal(0), list[reconciling.Step]()
-    for step in steps:
-        if not step.is_total:
-            section.append(step)
-            continue
-        if section:
-            largest = max(section, key=lambda each: abs(each.amount))
-            cents[largest.key] += cents[step.key] - level - sum(cents[s.key] for s in section)
-        level, section = cents[step.key], []
-    return cents
-
-
-def _bars(steps: Sequence[reconciling.Step]) -> Iterator[_Bar]:
-    """A waterfall."""
-    spans, level, cents = [], Decimal(0), _in_cents(steps)
-    for step in steps:
-        start = Decimal(0) if step.is_total else level
-        level = start + cents[step.key]
-        spans.append((step, start, level))
-    low = min(Decimal(0), *(end for _, _, end in spans))
-    scale = 100 / float(max(_CENT, *(end for _, _, end in spans)) - low)
-    for step, start, end in spans:
-        if step.is_total or start != end:
-            left, width = float(min(start, end) - low), float(abs(end - start))
-            yield _Bar(step, end - start, round(left * scale, 2), round(width * scale, 2))
-
-
 @requires(Can.MANAGE_MONEY)
 def reconciliation(request: Request, pk: int) -> HttpResponse:
     period = get_object_or_404(BillPeriod.objects.select_related("bill"), pk=pk)
@@ -150,32 +111,31 @@ def reconciliation(request: Request, pk: int) -> HttpResponse:
         same = BillPeriod.objects.filter(live=True, payer=period.payer, month=period.month)
         return redirect(same.first() or period.bill)
     cause, names = request.GET.get("cause", ""), accounts.names()
-    bars = list(_bars(reconciling.bridge(period)))
+    bars = list(waterfall.bars(reconciling.bridge(period)))
     page = page_of(request, reconciling.by_machine(period, cause), 25)
     totals = {bar.step.key: bar.cents for bar in bars}
-    causes = {key: reconciling.STEPS[key][0] for key in Variance.CAUSES}
     context = {
         "period": period,
         "charges": period.charges,
         "bars": bars,
         "totals": totals | {"difference": totals["in_budgets"] - totals["estimate"]},
         "warnings": [*period.bill.warnings, *reconciling.doubts(period)],
-        "cause": causes.get(cause),
-        "causes": causes,
+        "cause": _CAUSES.get(cause),
+        "causes": _CAUSES,
         "page": page,
         "machines": [
-            row
-            | {"account": names.get(row["account"], row["account"])}
-            | {
-                "why": [
-                    (n, row[f"sum_{k}"]) for k, n in causes.items() if abs(row[f"sum_{k}"]) >= 5000
-                ]
-            }
+            row | {"account": names.get(row["account"], row["account"]), "why": _why(row)}
             for row in page
         ],
         "accounts": [(a, names.get(a.account, "")) for a in period.accounts.all()[:200]],
     }
     return render(request, "bills/reconciliation.html", context)
+
+
+def _why(machine: dict[str, Any]) -> list[tuple[str, int]]:
+    """The causes of its difference that round to a cent or more."""
+    amounts = ((name, machine[f"sum_{key}"]) for key, name in _CAUSES.items())
+    return [(name, micros) for name, micros in amounts if abs(micros) >= CENT // 2]
 
 
 class ExportForm(Form, forms.ModelForm[BillExport]):
