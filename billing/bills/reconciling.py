@@ -9,9 +9,9 @@ from django.db.models import BigIntegerField, F, QuerySet, Sum
 from django.db.models.functions import Abs, Cast
 
 from billing import coverage
+from billing.bills.charges import Charges
 from billing.bills.reading.shapes import Category, Charge
 from billing.models import Bill, BillPeriod, Variance
-from billing.models.bills import Charges
 from core.money import to_dollars
 
 STEPS = {

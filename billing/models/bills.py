@@ -1,6 +1,4 @@
-from dataclasses import dataclass, fields
 from datetime import date
-from decimal import Decimal
 from functools import cached_property
 
 import msgspec
@@ -10,7 +8,8 @@ from django.db import models
 from django.urls import reverse
 from django.utils import timezone
 
-from billing.bills.reading.shapes import Amounts, Category, Charge, Format
+from billing.bills.charges import Charges
+from billing.bills.reading.shapes import Charge, Format
 from core.models import Team
 from core.models.fields import one_line
 from core.models.leases import Leased
@@ -26,52 +25,6 @@ _FORMATS = {
     Format.OWN_EXPORT.value: "GPU Ledger's own export",
 }
 TOTALS_ONLY = (Format.COST_EXPLORER, Format.OWN_EXPORT)
-
-
-@dataclass(frozen=True)
-class Charges:
-    """Some of a bill's rows, summed by type, in exact dollars."""
-
-    each: list[Charge]
-
-    def __add__(self, other: "Charges") -> "Charges":
-        return Charges(self.each + other.each)
-
-    def of(self, *categories: Category) -> "Charges":
-        return Charges([charge for charge in self.each if charge.category in categories])
-
-    def by_type(self) -> dict[str, "Charges"]:
-        names = sorted({charge.row_type for charge in self.each})
-        return {name: Charges([c for c in self.each if c.row_type == name]) for name in names}
-
-    @property
-    def gpu(self) -> "Charges":
-        return Charges([charge for charge in self.each if charge.gpu])
-
-    @property
-    def credits(self) -> Decimal:
-        return self.of(Category.CREDIT).amounts.net_billed
-
-    @property
-    def tax(self) -> Decimal:
-        return self.of(Category.TAX).amounts.net_billed
-
-    @property
-    def rows(self) -> int:
-        return sum(charge.rows for charge in self.each)
-
-    @property
-    def running_hours(self) -> Decimal:
-        return sum((charge.running_hours for charge in self.each), Decimal(0))
-
-    @cached_property
-    def amounts(self) -> Amounts:
-        return Amounts(
-            *(
-                sum((getattr(charge.amounts, field.name) for charge in self.each), Decimal(0))
-                for field in fields(Amounts)
-            )
-        )
 
 
 class BillExport(Leased):
