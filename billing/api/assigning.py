@@ -6,7 +6,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from billing import assigning
-from billing.api.budgets import MONTH
+from billing.api.parameters import MONTH
 from billing.models import BillAssignment
 from billing.selection import month_or_this
 from core.access import Can

@@ -3,7 +3,6 @@ from typing import Any
 
 from django.utils import timezone
 from drf_spectacular.utils import (
-    OpenApiParameter,
     extend_schema,
     extend_schema_field,
     extend_schema_view,
@@ -11,6 +10,7 @@ from drf_spectacular.utils import (
 from rest_framework import mixins, serializers
 
 from billing import budgets, spend
+from billing.api.parameters import MONTH
 from billing.models import Budget, BudgetAlert
 from billing.outlook import Outlook
 from billing.selection import month_or_this
@@ -18,7 +18,6 @@ from core.access import Can
 from core.api.base import Creatable, Editable, Money, Resource, Serializer, optional_team
 from core.models import MailStatus
 
-MONTH = OpenApiParameter("month", str, description="YYYY-MM. Default: this month, in UTC.")
 _FIGURES = ("amount", "spent", "committed", "forecast", "forecast_low", "forecast_high")
 
 

@@ -12,8 +12,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from billing.api.budgets import MONTH
-from billing.api.spend import parameters_of
+from billing.api.parameters import MONTH, parameters_of
 from billing.models import ClosedMonth, StatementLine
 from billing.reports import closing, explorer, focus, sheets, statements
 from billing.reports.explorer import Exploration, Figures, Question

@@ -2,14 +2,14 @@ from functools import cached_property
 from typing import Any
 
 from django.utils import timezone
-from drf_spectacular.utils import OpenApiParameter, extend_schema
+from drf_spectacular.utils import extend_schema
 from rest_framework import generics, serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from billing import budgets, coverage, spend
-from billing.api.budgets import MONTH
+from billing.api.parameters import MONTH, parameters_of
 from billing.models import LedgerRow
 from billing.selection import ACTIVITIES, Selection, month_or_this
 from core import heartbeats
@@ -93,13 +93,6 @@ class LedgerRowSerializer(Serializer):
             amounts = {"cost": total.micros} | {name: getattr(total, name) for name in ACTIVITIES}
             shown |= {name: f"{to_dollars(micros):f}" for name, micros in amounts.items()}
         return shown
-
-
-def parameters_of(form: type[Selection]) -> list[OpenApiParameter]:
-    return [
-        OpenApiParameter(name, str, description=str(field.help_text))
-        for name, field in form.base_fields.items()
-    ]
 
 
 @extend_schema(parameters=parameters_of(Selection))

@@ -2,12 +2,13 @@ from typing import Any
 from urllib.parse import urlencode
 
 from django.urls import reverse
-from drf_spectacular.utils import OpenApiParameter, extend_schema
+from drf_spectacular.utils import extend_schema
 from rest_framework import generics, serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from billing.api.parameters import parameters_of
 from billing.models import LedgerRow
 from billing.waste.episodes import WasteKind
 from billing.waste.report import Filters, Item, Report
@@ -15,10 +16,7 @@ from core.access import Can
 from core.api.base import Money
 from core.money import to_dollars
 
-_FILTERS = [
-    OpenApiParameter(name, str, description=str(field.help_text))
-    for name, field in Filters.base_fields.items()
-]
+_FILTERS = parameters_of(Filters)
 
 
 class WasteSummarySerializer(serializers.Serializer[Any]):
