@@ -59,9 +59,6 @@ class Past:
     entered_daily: int = 0
 
 
-NO_PAST = Past({}, {})
-
-
 class Point(NamedTuple):
     at: int
     expected: int

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from benchmarks import forecast_error
 from billing import alerts, forecast
-from billing.forecast import NO_PAST, Flow
+from billing.forecast import Flow
 from billing.models import BudgetAlert
 from billing.pages import budget_charts
 from billing.spend import Spend, Total
@@ -24,6 +24,7 @@ from core.periods import DAY, HOUR, to_seconds
 from tests.support.threads import all_at_once
 
 USD = 10**6
+NO_PAST = forecast.Past({}, {})
 
 
 def at(month, day, hour=0):
