@@ -11,6 +11,8 @@ from billing.tables.text import BadTable
 SEPARATORS = ",;\t|"
 MOST_TITLE_ROWS = 50
 IsHeader = Callable[[Sequence[str]], bool]
+Rows = Iterator[tuple[int, list[str]]]
+"""Each with the number that a spreadsheet gives it."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,8 @@ def find_header(start: bytes, is_header: IsHeader) -> Header | None:
     return None
 
 
-def records(lines: Iterable[bytes], header: Header, after: int) -> Iterator[tuple[int, list[str]]]:
-    """Every row, with the number that a spreadsheet gives it. `after` is the row before."""
+def records(lines: Iterable[bytes], header: Header, after: int) -> Rows:
+    """`after` is the number of the row before the first."""
     reader = csv.reader(
         map(decode, lines), delimiter=header.separator, skipinitialspace=True, strict=True
     )

@@ -11,10 +11,9 @@ from decimal import Decimal
 from itertools import islice
 from typing import IO, Any
 
-from billing.tables.delimited import MOST_TITLE_ROWS, Header, IsHeader
+from billing.tables.delimited import MOST_TITLE_ROWS, Header, IsHeader, Rows
 from billing.tables.text import BadTable, Typed, Uncalculated, shown
 
-Rows = Iterator[tuple[int, list[str]]]
 MOST_COLUMNS = 2_000
 MOST_SHEETS = 100
 PLAIN_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)

@@ -8,10 +8,9 @@ from typing import Protocol
 
 from billing.bills.reading.columns import Layout
 from billing.bills.reading.engine import Engine
-from billing.tables.delimited import Header
+from billing.tables.delimited import Header, Rows
 
 BATCH_ROWS = 100_000
-Rows = Iterator[tuple[int, list[str]]]
 
 
 class Table(Protocol):

@@ -8,12 +8,12 @@ from itertools import cycle
 from pathlib import Path
 
 from billing.bills.reading import batching, limits
-from billing.bills.reading.batching import Rows, insert_rows
+from billing.bills.reading.batching import insert_rows
 from billing.bills.reading.columns import Layout
 from billing.bills.reading.engine import Engine, literally
 from billing.bills.reading.refusals import size
 from billing.tables import delimited
-from billing.tables.delimited import Header
+from billing.tables.delimited import Header, Rows
 from billing.tables.text import BadTable
 
 BLOCK_BYTES = 64 * 2**20

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from billing.bills.reading import limits
-from billing.bills.reading.batching import Rows, Table, insert_rows
+from billing.bills.reading.batching import Table, insert_rows
 from billing.bills.reading.columns import Layout, is_bill
 from billing.bills.reading.cost_explorer import is_cost_explorer
 from billing.bills.reading.csv_table import CsvTable, blocks_of
@@ -15,7 +15,7 @@ from billing.bills.reading.engine import Engine
 from billing.bills.reading.parquet_table import ParquetTable
 from billing.bills.reading.sources import Source
 from billing.tables import delimited, workbook
-from billing.tables.delimited import Header
+from billing.tables.delimited import Header, Rows
 from billing.tables.text import BadTable, Uncalculated, shown
 
 _NOT_A_BILL = (

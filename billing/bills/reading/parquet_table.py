@@ -5,11 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from billing.bills.reading import batching, limits
-from billing.bills.reading.batching import Rows
 from billing.bills.reading.columns import Layout, is_bill
 from billing.bills.reading.engine import Engine, literally
 from billing.bills.reading.sources import Source
-from billing.tables.delimited import Header
+from billing.tables.delimited import Header, Rows
 from billing.tables.text import BadTable
 
 
