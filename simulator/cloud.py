@@ -22,7 +22,7 @@ from fleet.cloud import (
 from fleet.models import CloudAccount
 from simulator import market
 from simulator.company import Machine
-from simulator.world import TRANSITION_S, World, state_of
+from simulator.world import World, spans_begun, state_of
 
 _COMMAND_S = 2
 _COMMAND_OUTPUT = "This machine is simulated, so nothing was run.\n"
@@ -134,7 +134,7 @@ class SimulatedCloud:
 
 
 def _describe(machine: Machine, now: int) -> CloudInstance:
-    start, end = [span for span in machine.spans if span[0] - TRANSITION_S <= now][-1]
+    start, end = spans_begun(machine, now)[-1]
     reason = "Client.UserInitiatedShutdown"
     if machine.reclaim and machine.reclaim.at == end:
         reason = f"Server.SpotInstance{'Shutdown' if machine.spot_request_id else 'Termination'}"

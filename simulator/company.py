@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from core.periods import DAY, HOUR, to_seconds
 from fleet import catalogue
+from simulator.market import ZONES
 
 HISTORY_DAYS = 60
 FUTURE_DAYS = 7
@@ -150,7 +151,7 @@ def build(gpus: int, now: datetime, seed: int = SEED) -> list[Machine]:
 
 def _lives(pattern: Machine, now: int, rng: random.Random) -> Iterator[Machine]:
     def placed(machine: Machine) -> Machine:
-        zone = pattern.region + rng.choice("abc")
+        zone = pattern.region + rng.choice(ZONES)
         return replace(machine, id=f"i-0{rng.getrandbits(64):016x}", zone=zone)
 
     spans = tuple(_spans(pattern.schedule, now, rng))

@@ -11,7 +11,7 @@ from core.periods import from_seconds
 from fleet.cloud import Event
 from simulator.company import Machine
 
-_WARNING_S = 120
+WARNING_S = 120
 _MOST_RECEIVED = 10
 
 
@@ -37,7 +37,7 @@ def _notices(machine: Machine, source: str) -> Iterator[Notice]:
         advised_at = deadline - rng.randrange(180, 900)
         yield Notice("rebalance", advised_at, advised_at)
     action = "stop" if machine.spot_request_id else "terminate"
-    yield Notice("interruption", deadline - _WARNING_S, deadline, action)
+    yield Notice("interruption", deadline - WARNING_S, deadline, action)
 
 
 def for_agent(machine: Machine, after: int, until: int) -> list[Notice]:
@@ -60,7 +60,7 @@ def for_queue(machine: Machine) -> list[Message]:
         messages.extend(Message(time + delay, f"{event_id}/{delay}", event) for delay in delays)
 
     for notice in _notices(machine, "event"):
-        delays = rng.choice([[1], [1, 20], [1, _WARNING_S + 30]])
+        delays = rng.choice([[1], [1, 20], [1, WARNING_S + 30]])
         post(notice.kind, notice.issued_at, notice.action, delays)
     if machine.reclaim:
         end = machine.reclaim.at

@@ -11,16 +11,21 @@ from core.periods import HOUR
 from fleet import catalogue
 from fleet.cloud import Cause, CloudError, Order
 from simulator import market, notices
-from simulator.company import FOREVER, RUNS, Machine, Reclaim
+from simulator.company import FOREVER, RUNS, Machine, Reclaim, Span
 
 TRANSITION_S = 10
 _RESTART_AFTER_S = 300
 _TOO_LATE_TO_SPARE_S = 120
 
 
+def spans_begun(machine: Machine, now: int) -> list[Span]:
+    """Also the one that it is still starting up for."""
+    return [span for span in machine.spans if span[0] - TRANSITION_S <= now]
+
+
 def state_of(machine: Machine, now: int) -> str:
     """Empty before it is launched, and once the cloud has forgotten it."""
-    begun = [span for span in machine.spans if span[0] - TRANSITION_S <= now]
+    begun = spans_begun(machine, now)
     if not begun or now > machine.terminated_at + HOUR:
         return ""
     if now >= machine.terminated_at:
@@ -144,8 +149,7 @@ def _after(action: str, machine: Machine, state: str, now: int) -> Machine:
         message = f"The instance is {state}, so it cannot {action}."
         raise CloudError(message, Cause.INVALID, "IncorrectInstanceState")
     # A person's choice ends whatever was planned for it.
-    begun = [span for span in machine.spans if span[0] - TRANSITION_S <= now]
-    spans = tuple((min(start, now), min(end, now)) for start, end in begun)
+    spans = tuple((min(start, now), min(end, now)) for start, end in spans_begun(machine, now))
     return replace(
         machine,
         spans=(*spans, (now + TRANSITION_S, FOREVER)) if action == "start" else spans,

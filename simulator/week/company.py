@@ -7,6 +7,7 @@ from core.access import Role
 from core.models import Organisation, User
 from fleet import accounts
 from fleet.models import CloudAccount, LaunchProfile
+from simulator.company import CHECKPOINTS
 from simulator.week import demand
 from training import runs
 from training.models import Pool, Quota, Run
@@ -40,7 +41,7 @@ class Company:
             account=account,
             region="us-east-1",
             subnet_ids=[f"subnet-0000000{zone}" for zone in range(3)],
-            checkpoint_place="s3://example-robotics/checkpoints",
+            checkpoint_place=CHECKPOINTS,
         )
         self._teams = {name: teams.team_named(name) for name in (*demand.TEAMS, "product")}
         self._user = User.objects.create(username="researcher", role=Role.ML)

@@ -22,12 +22,12 @@ from simulator import cloud
 from simulator.agents import Agents
 from simulator.company import FOREVER, Machine, Reclaim
 from simulator.faults import Fault
+from simulator.notices import WARNING_S
 from simulator.week.jobs import Jobs
 from simulator.world import World
 from training.models import Runner
 
 READY_AFTER_S = 180
-_NOTICE_S = 120
 _UNWARNED = 0.1
 
 
@@ -102,7 +102,7 @@ class Machines:
             end = self._after(now, DAY)
             self._world.reschedule_reclaim(machine.id, Reclaim(end, ()), now)
             if self._rng.random() > _UNWARNED:
-                self._at(end - _NOTICE_S, self._warn, machine.id)
+                self._at(end - WARNING_S, self._warn, machine.id)
             self._at(end, self._reclaim, machine.id)
 
     def _boot(self, machine_id: str, now: int) -> None:
@@ -119,7 +119,7 @@ class Machines:
     def _warn(self, machine_id: str, now: int) -> None:
         if machine_id in self.up:
             instance = Instance.objects.get(provider_id=machine_id)
-            deadline = from_seconds(now + _NOTICE_S)
+            deadline = from_seconds(now + WARNING_S)
             interruptions.record_from_agent(instance, "interruption", deadline, "terminate")
 
     def _reclaim(self, machine_id: str, now: int) -> None:

@@ -10,7 +10,6 @@ from datetime import datetime, timedelta
 
 from django.db.models import F, Q
 
-from billing.metering import meter
 from core import heartbeats
 from core.models import Heartbeat
 from core.periods import DAY, from_seconds
@@ -18,6 +17,7 @@ from fleet import control, quotes
 from fleet.launching import driver
 from fleet.models import InstanceAction, Launch, RegionSync
 from fleet.sync import regions
+from simulator import history
 from simulator.company import FOREVER
 from simulator.week import audit, demand
 from simulator.week.company import Company
@@ -72,7 +72,7 @@ class Week:
         for pool in self.company.pools:
             editing.delete(pool, actor=None)
         self._until(lambda: not Pool.objects.exclude(due_at=None).exists(), self.now + DAY)
-        self._meter()
+        history.meter_everything()
         audit.check_outcome(self.jobs, self.machines.running(self.now))
 
     def _until(self, done: Callable[[], bool], latest: int) -> None:
@@ -182,7 +182,3 @@ class Week:
         calm = Run.objects.filter(due_at__gt=at).exclude(pk__in=ending)
         calm.filter(state=RunState.RUNNING).update(due_at=F("deadline"))
         calm.exclude(waiting_since=None).update(due_at=at + timedelta(days=30))
-
-    def _meter(self) -> None:
-        while meter.meter_batch(set()):
-            pass
