@@ -14,7 +14,7 @@ from django.db.models.functions import Least
 from django.urls import reverse
 from django.utils import timezone
 
-from core import audit, live
+from core import audit, heartbeats, live
 from core.attention import Item
 from core.models import Heartbeat, Organisation
 
@@ -64,7 +64,7 @@ def resume(*, actor: audit.Actor) -> None:
     ):
         return
     # As after a start: silence and idleness count against a machine only from now on.
-    Heartbeat.objects.update(resumed_at=now)
+    Heartbeat.objects.filter(name__in=(heartbeats.METER, heartbeats.WEB)).update(resumed_at=now)
     for listener in _on_resume:
         listener(max(now - began, timedelta(0)))
     audit.record(actor, "resumed cloud actions", Organisation.get())
