@@ -11,6 +11,7 @@ from core.api import limits
 from core.api.base import Exact
 from core.api.pagination import Pages
 from core.limits import MOST_CHARACTERS
+from core.models.fields import one_line
 from gpuledger.request_limits import UPLOADS
 
 _KEYWORDS = {"string": "maxLength", "array": "maxItems", "object": "maxProperties"}
@@ -31,6 +32,12 @@ class AutoSchema(openapi.AutoSchema):
         if (most := limits.longest(field)) and schema.get("type") in _KEYWORDS:
             return {_KEYWORDS[schema["type"]]: most} | schema
         return schema
+
+    def _insert_field_validators(self, field: Any, schema: Any) -> None:
+        super()._insert_field_validators(field, schema)
+        # It names what is refused, which would be given as what is required.
+        if one_line in field.validators and schema.get("pattern", "").startswith("["):
+            schema["pattern"] = f"^[^{schema['pattern'][1:]}*$"
 
     def _get_parameters(self) -> Any:
         parameters = super()._get_parameters()

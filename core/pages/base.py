@@ -6,6 +6,7 @@ from typing import Any, Concatenate, ParamSpec
 
 from django import forms
 from django.contrib import messages
+from django.contrib.auth.forms import UsernameField
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.core.paginator import Page, Paginator
 from django.core.validators import MaxLengthValidator
@@ -62,7 +63,8 @@ class _PurposeInput(forms.TextInput):
 
 def _is_a_line_with_no_limit(field: forms.Field) -> bool:
     one_line = isinstance(field.widget, forms.TextInput | forms.PasswordInput)
-    return one_line and type(field) is forms.CharField and field.max_length is None
+    limited = any(isinstance(check, MaxLengthValidator) for check in field.validators)
+    return one_line and type(field) in (forms.CharField, UsernameField) and not limited
 
 
 class Form(forms.BaseForm):

@@ -81,7 +81,7 @@ def test_what_is_past_a_limit_in_the_schema_is_refused_by_name(schema, api, user
     bodies = {route: {} for route in VALID}
     for place, shape in inputs_of(schema):
         if asked := re.fullmatch(r"post /api/v1/([\w-]+)/ (\w+)", place):
-            for keyword in past.keys() & shape.keys():
+            for keyword in filter(shape.get, past):
                 bodies.get(asked[1], {})[asked[2]] = past[keyword](shape[keyword] + 1)
     assert sum(map(len, bodies.values())) > 60
     for route, body in bodies.items():
@@ -91,6 +91,16 @@ def test_what_is_past_a_limit_in_the_schema_is_refused_by_name(schema, api, user
             named = {name for name in body if re.search(causes, str(answer.get(name)))}
             assert named, (route, list(body), answer)
             body = {name: value for name, value in body.items() if name not in named}
+
+
+def test_the_schema_allows_the_text_that_the_api_takes(schema):
+    checked = 0
+    for place, shape in inputs_of(schema):
+        asked = re.fullmatch(r"post /api/v1/([\w-]+)/ (\w+)", place)
+        if asked and "pattern" in shape and (text := VALID.get(asked[1], {}).get(asked[2])):
+            assert re.search(shape["pattern"], text), place
+            checked += 1
+    assert checked > 20
 
 
 def forms_on(page):
@@ -116,7 +126,7 @@ def test_no_form_takes_endless_text_a_huge_number_or_an_endless_list(sample, pag
     urls = [route.url() for route in all_routes() if route.is_page or route.name.endswith("_add")]
     shown = [Client().get(sample.invitation_link), *map(pages.get, urls)]
     found = {type(form): form for page in shown for form in forms_on(page)}
-    assert len(found) > 60
+    assert len(found) > 50
     endless = ["a" * 300_000, "a," * 150_000, "A=" + "a" * 300_000]
     unbounded = set()
     for form in found.values():

@@ -9,6 +9,8 @@ from typing import Any
 from django import forms
 from django.core.exceptions import ValidationError
 
+from training.models.runs import validate_variables
+
 _LINE = re.compile(r"(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=\s*(.*)")
 
 
@@ -63,6 +65,7 @@ class VariablesField(forms.CharField):
             if problem := self._problem(name, text) or (name in found and "repeats a name"):
                 raise ValidationError(f"Line {number} {problem}.")
             found[name] = text
+        validate_variables(found)
         return found
 
     def _problem(self, name: str, value: str) -> str:
