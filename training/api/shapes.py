@@ -24,6 +24,7 @@ from training.models import (
     RunState,
     TimelineEntry,
 )
+from training.models.runs import MOST_VARIABLE_BYTES, MOST_VARIABLES
 
 _INSIDE = ["command", "setup", "git_url", "git_ref", "upload", "env", "secrets", "metrics"]
 _INSIDE += ["checkpoint_place", "checkpoints", "checkpoint_path", "last_lines", "workload"]
@@ -31,7 +32,10 @@ _INSIDE += ["helpers"]
 
 
 class Variables(serializers.DictField):
-    child = serializers.CharField(allow_blank=True, trim_whitespace=False)
+    max_length = MOST_VARIABLES
+    child = serializers.CharField(
+        allow_blank=True, trim_whitespace=False, max_length=MOST_VARIABLE_BYTES
+    )
 
 
 class Secrets(Variables):
