@@ -1,7 +1,7 @@
 """The queue, quotas and pools."""
 
 from collections.abc import Iterator, Mapping
-from datetime import datetime, timedelta
+from datetime import datetime
 from itertools import product
 
 from django.db.models import Count, F, Min, Sum
@@ -9,12 +9,11 @@ from prometheus_client.core import Metric
 
 from core.models import Team
 from gpuledger.metrics.families import Values, gauge
-from training.models import Pool, PoolSample, Priority, Quota, Run
+from training.models import Pool, Priority, Quota, Run
 from training.planning.planner import Planner
+from training.pools import standing
 from training.scheduling import quotas
 
-# A pool is sampled once a minute, under the time at which the minute began.
-_SAMPLE_LASTS = timedelta(minutes=3)
 _OF_A_POOL_SAMPLE = {
     "machines": ("machines", "Its machines, with those that start up or drain."),
     "ready_machines": ("ready", "Its machines that take work."),
@@ -64,8 +63,7 @@ def _pools(now: datetime) -> Iterator[Metric]:
     named = {(pool.name, str(pool.pk)): pool for pool in pools.only("name", "target_size")}
     targets: Values = {key: pool.target_size for key, pool in named.items()}
     yield gauge("pool_target_machines", "How many machines a pool should have.", labels, targets)
-    recent = PoolSample.objects.filter(pool__in=pools, at__gt=now - _SAMPLE_LASTS)
-    newest = {sample.pool_id: sample for sample in recent.order_by("at")}
+    newest = standing.latest_samples(pools, now)
     sampled = {key: newest[pool.pk] for key, pool in named.items() if pool.pk in newest}
     for name, (field, meaning) in _OF_A_POOL_SAMPLE.items():
         values: Values = {key: getattr(sample, field) for key, sample in sampled.items()}

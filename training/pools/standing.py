@@ -1,9 +1,9 @@
 """How pools stand, as the pages, the API and the admin site show them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from decimal import Decimal
 
 from django.db import models
@@ -17,7 +17,8 @@ from training.models import AllocationPolicy, Job, Pool, PoolSample, Run
 from training.pools import members
 from training.pools.roster import Member
 
-_SAMPLE_LASTS = timedelta(minutes=2)
+# A pool is sampled once a minute, under the time at which the minute began.
+_SAMPLE_LASTS = timedelta(minutes=3)
 _SPOT_IS_OFF = "Spot is turned off in the allocation policy, so no run will use this pool."
 
 
@@ -61,6 +62,12 @@ def warnings(pool: Pool, policy: AllocationPolicy) -> list[str]:
     return [_SPOT_IS_OFF] if pool.is_spot and not policy.spot_enabled else []
 
 
+def latest_samples(pools: Iterable[Pool], now: datetime) -> dict[int, PoolSample]:
+    """By the pool's id, for those that have a recent one."""
+    recent = PoolSample.objects.filter(pool__in=pools, at__gt=now - _SAMPLE_LASTS)
+    return {sample.pool_id: sample for sample in recent.order_by("at")}
+
+
 def of_each(pools: Sequence[Pool]) -> dict[int, Standing]:
     """By their latest samples, so that the queries do not grow with the pools."""
     had = defaultdict(list)
@@ -70,10 +77,9 @@ def of_each(pools: Sequence[Pool]) -> dict[int, Standing]:
         theirs = machines.filter(pool_id__in=[pool.pk for pool in pools])
         for instance in theirs.select_related("cost").defer("tags"):
             had[instance.pool_id].append(instance)
-    recent = PoolSample.objects.filter(pool__in=pools, at__gt=timezone.now() - _SAMPLE_LASTS)
     latest = {
-        pk: figures
-        for pk, *figures in recent.values_list("pool", "ready", "utilization", "queue_depth")
+        pk: (sample.ready, sample.utilization, sample.queue_depth)
+        for pk, sample in latest_samples(pools, timezone.now()).items()
     }
     return {
         pool.pk: Standing(
