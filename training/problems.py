@@ -10,11 +10,12 @@ from django.utils import timezone
 from core.attention import AT_ONCE, Item
 from core.money import format_usd
 from training import costs
-from training.models import Pool, Run, RunKind, RunState
+from training.models import Pool, Run, RunState
+from training.models.runs import IS_REPLICA
 
 _WAITED_LONG = timedelta(minutes=30)
 _FAILURE_SHOWN_FOR = timedelta(hours=12)
-_STANDING_BY = Q(kind=RunKind.INFERENCE, pool__isnull=False, queued_for__isnull=False)
+_STANDING_BY = IS_REPLICA & Q(queued_for__isnull=False)
 
 
 def troubled_runs() -> Iterator[Item]:

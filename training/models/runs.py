@@ -56,6 +56,10 @@ class RunKind(models.TextChoices):
     INFERENCE = "inference"
 
 
+# `Run.is_replica`, for queries.
+IS_REPLICA = models.Q(kind=RunKind.INFERENCE, pool__isnull=False)
+
+
 class RunMarket(models.TextChoices):
     """`auto` is only asked for. An accepted run has the market that the policy chose."""
 

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from statistics import fmean
 
-from django.db.models import Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from core import heartbeats
 from core.periods import from_seconds
 from fleet.models import Gpu, Host, HostStatus, Instance, InstanceState, Interruption, Launch
 from fleet.models.instances import GONE_STATES
-from training.models import Job, Pool, Priority, Run, RunKind
+from training.models import Job, Pool, Priority, Run
+from training.models.runs import IS_REPLICA
 from training.planning import off_peak
 from training.pools.autoscaling import Readings
 from training.pools.roster import Member
@@ -91,12 +92,11 @@ class _Survey:
         for gpu in Gpu.objects.filter(host__in=hosts, present=True):
             self._gpus[gpu.host_id].append(gpu)
         at_work = Job.objects.filter(attempt__ended_at=None, host__instance__in=ids)
-        about = ("host__instance", "attempt__run", "attempt__run__kind", "attempt__run__pool")
-        for pk, run_id, kind, named, depth, want in at_work.values_list(
-            *about, "queue_depth", "attempt__want"
+        its_replica = Exists(Run.objects.filter(IS_REPLICA, pool=pool, pk=OuterRef("attempt__run")))
+        for pk, run_id, is_replica, depth, want in at_work.values_list(
+            "host__instance", "attempt__run", its_replica, "queue_depth", "attempt__want"
         ):
-            serves = kind == RunKind.INFERENCE and named == pool.pk and depth is not None
-            self._jobs[pk].append((run_id, serves, want != "run"))
+            self._jobs[pk].append((run_id, is_replica and depth is not None, want != "run"))
         notices = Interruption.objects.filter(instance__in=ids, kind=Interruption.Kind.INTERRUPTION)
         self._deadlines = dict(notices.values_list("instance", "deadline"))
         waiting = Run.objects.exclude(waiting_since=None).filter(checkpoint_host__in=hosts)
