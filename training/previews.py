@@ -6,7 +6,6 @@ from decimal import Decimal
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.utils import timezone
 
 from core.models import User
 from fleet.admission import Verdict
@@ -33,8 +32,7 @@ class Preview:
     plan: dict[str, Any] | None = None
 
 
-def of(run: Run, actor: User) -> Preview:
-    planner = Planner(timezone.now())
+def of(run: Run, actor: User, planner: Planner) -> Preview:
     board, own = queue.board(planner), queue.entry_of(run, planner)
     for other, entry in queue.waiting(planner):
         if queueing.order(entry) < queueing.order(own) and not other.held_since:
@@ -48,9 +46,8 @@ def of(run: Run, actor: User) -> Preview:
     return replace(found, outlook=outlook, budget_check=verdict)
 
 
-def warnings_for(run: Run, actor: User) -> list[str]:
+def warnings_for(run: Run, actor: User, planner: Planner) -> list[str]:
     """Without going through the queue, which would make a long sweep slow to submit."""
-    planner = Planner(timezone.now())
     entry = queue.entry_of(run, planner)
     return _where_it_would_go(run, entry, actor, queue.board(planner), planner).warnings
 

@@ -31,7 +31,7 @@ def check_sees_inside(user: Any, run: Run) -> None:
     access.check_operates(user, run.team_id)
 
 
-def check(run: Run, secret_values: Mapping[str, str], *, actor: User) -> None:
+def _check(run: Run, secret_values: Mapping[str, str], actor: User, planner: Planner) -> None:
     """Raises ValidationError or PermissionDenied for a run that must not be accepted."""
     # A browser sends CRLF, and a shell would take the CR as part of the last word.
     run.command, run.setup = (text.replace("\r\n", "\n") for text in (run.command, run.setup))
@@ -50,7 +50,7 @@ def check(run: Run, secret_values: Mapping[str, str], *, actor: User) -> None:
     quotas.check(run)
     if run.pool:
         _check_pool(run, run.pool)
-    Planner(timezone.now()).update(run)
+    planner.update(run)
     _check_plan(run)
 
 
@@ -145,23 +145,25 @@ def _check_resuming(run: Run, actor: User) -> None:
 
 
 def preview(run: Run, secret_values: Mapping[str, str], *, actor: User) -> Preview:
-    check(run, secret_values, actor=actor)
+    planner = Planner(timezone.now())
+    _check(run, secret_values, actor, planner)
     _check_deadline(run)
-    return previews.of(run, actor)
+    return previews.of(run, actor, planner)
 
 
 @transaction.atomic
 def submit(run: Run, secret_values: Mapping[str, str], *, actor: User) -> Run:
     """Returns the run, which is the earlier one if its request id has been seen."""
     locks.hold_until_commit("runs")
-    check(run, secret_values, actor=actor)
+    planner = Planner(timezone.now())
+    _check(run, secret_values, actor, planner)
     if earlier := Run.objects.filter(owner=run.owner, request_id=run.request_id).first():
         asked = ("name", "team_id", "command", "gpus", "nodes", "env")
         if any(getattr(earlier, name) != getattr(run, name) for name in asked):
             raise ValidationError({"request_id": f"It was used for another run, {earlier}."})
         return earlier
     _check_deadline(run)
-    warnings = previews.warnings_for(run, actor)
+    warnings = previews.warnings_for(run, actor, planner)
     run.purpose = teams.purpose_named(run.purpose)
     secrets.seal(run, secret_values)
     run.waiting_since = timezone.now()
