@@ -43,7 +43,7 @@ def of_model(model_size: str, kind: str, counts: Sequence[int], nodes: int = 1) 
 
 def of_workload(workload: object, gpus: int, nodes: int) -> Needed:
     work = asking.read(workload).work
-    mib = {gpus: _mib(work, gpus * nodes if work.trains or work.sharding == "tensor" else 1)}
+    mib = {gpus: _mib(work, work.gpus_sharing(gpus * nodes))}
     return Needed(mib, _estimated(mib, "its workload"))
 
 

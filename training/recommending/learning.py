@@ -60,7 +60,7 @@ def _predict(attempt: Attempt) -> None:
     if not mib or not (gpu := hardware.recognise(card.name, mib)):
         return
     work = asking.read(run.workload).work
-    gpus = run.gpus * run.nodes if work.trains or work.sharding == "tensor" else 1
+    gpus = work.gpus_sharing(run.total_gpus)
     corrected = experience_for(work).estimate(work, gpu, gpus)
     Prediction.objects.create(
         attempt=attempt,

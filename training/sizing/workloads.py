@@ -82,6 +82,10 @@ class Workload:
     def trains(self) -> bool:
         return self.task != "inference"
 
+    def gpus_sharing(self, gpus: int) -> int:
+        """Of a run's GPUs, how many work on one copy of it. Unless split, each serves its own."""
+        return gpus if self.trains or self.sharding == "tensor" else 1
+
     @property
     def adapts(self) -> bool:
         return self.task in ("lora", "qlora")
