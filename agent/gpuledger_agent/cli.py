@@ -12,7 +12,7 @@ from gpuledger_agent.agent import Agent
 from gpuledger_agent.config import Config, parse
 from gpuledger_agent.errors import EXIT_FAILED, EXIT_FINAL, Final, Unavailable
 from gpuledger_agent.stopping import Stop
-from gpuledger_agent.transport import is_loopback
+from gpuledger_agent.transport import is_in_clear
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def _run(config: Config) -> int:
         signal.signal(number, lambda *_: stop.request())
     agent = Agent(config, stop)
     log.info("gpuledger-agent %s is reporting to %s.", __version__, config.server)
-    if config.server.lower().startswith("http:") and not is_loopback(config.server):
+    if is_in_clear(config.server):
         log.warning("This address is not HTTPS, so the credential crosses the network in clear.")
     status = 0
     try:

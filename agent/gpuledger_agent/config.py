@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Callable, NamedTuple
 
 from gpuledger_agent import __version__, aws, limits
-from gpuledger_agent.transport import base_url, is_header_safe, is_loopback
+from gpuledger_agent.transport import base_url, is_header_safe, is_in_clear
 
 
 class Config(NamedTuple):
@@ -39,8 +39,7 @@ def parse(argv: Sequence[str] | None) -> Config:
         metadata_url = aws.metadata_url(os.environ) if args.cloud == "aws" else None
     except ValueError as error:
         parser.error(str(error))
-    in_clear = args.server.lower().startswith("http:") and not is_loopback(args.server)
-    if args.allow_runs and in_clear and not args.allow_runs_over_http:
+    if args.allow_runs and is_in_clear(args.server) and not args.allow_runs_over_http:
         parser.error(
             "--allow-runs needs an https:// server, or anyone on the network could run commands"
             " here. On a network that you trust, add --allow-runs-over-http"

@@ -154,6 +154,11 @@ def is_header_safe(text: str) -> bool:
     return bool(text) and all("!" <= character <= "~" for character in text)
 
 
+def is_in_clear(url: str) -> bool:
+    """Whether what is sent there crosses the network unencrypted."""
+    return url.lower().startswith("http:") and not is_loopback(url)
+
+
 def is_loopback(url: str) -> bool:
     host = urlsplit(url).hostname or ""
     try:

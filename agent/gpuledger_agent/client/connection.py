@@ -8,7 +8,7 @@ from argparse import Namespace
 from gpuledger_agent.client.api import Api
 from gpuledger_agent.client.terminal import say
 from gpuledger_agent.errors import Final
-from gpuledger_agent.transport import base_url, is_header_safe, is_loopback
+from gpuledger_agent.transport import base_url, is_header_safe, is_in_clear
 
 _WHERE_FROM = 'Make one under Settings, "You and your tokens", and set GPULEDGER_API_TOKEN to it.'
 _OTHER_TOKENS = {"gle_": "an agent's enrolment token", "glh_": "an agent's credential"}
@@ -16,7 +16,7 @@ _OTHER_TOKENS = {"gle_": "an agent's enrolment token", "glh_": "an agent's crede
 
 def connect(args: Namespace) -> Api:
     url, token = _url(args.server), _token(args.token)
-    if url.lower().startswith("http:") and not is_loopback(url):
+    if is_in_clear(url):
         if getattr(args, "secret", None) and not args.allow_secrets_over_http:
             raise Final(
                 "--secret needs an https:// server, or anyone on the network could read it. "

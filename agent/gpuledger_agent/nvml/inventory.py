@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from gpuledger_agent import files, limits
+from gpuledger_agent.clock import boot_id
 from gpuledger_agent.limits import Json
 
 _IDENTITY = ("uuid", "index", "name", "pci_bus_id", "memory_total_mib", "mig_enabled")
@@ -14,7 +15,7 @@ _UNLISTED = limits.problem("lost", "The driver no longer lists this GPU.")
 class Inventory:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._boot_id = _boot_id()
+        self._boot_id = boot_id()
         self._known: dict[str, Json] = {}
         saved = files.load_note(path)
         # A reboot can renumber the GPUs, and so can a change in how many there are.
@@ -45,10 +46,3 @@ class Inventory:
         if len(gpus) < count:  # a GPU that has yet to answer could be any of the missing
             return []
         return [{**gpu, "problem": _UNLISTED} for gpu in missing.values()]
-
-
-def _boot_id() -> str | None:
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return None
