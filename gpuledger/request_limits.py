@@ -12,7 +12,7 @@ from billing.bills import deliveries
 from billing.usage_import import sheet
 from core.limits import MOST_CHARACTERS
 from core.pages.base import error_page
-from training import uploads
+from training import archives
 
 _MB = 1024**2
 _AROUND_A_FILE = _MB
@@ -27,7 +27,7 @@ class Upload:
 
 
 _BILL = Upload(deliveries.MOST_UPLOADED_BYTES, deliveries.TOO_LARGE)
-_CODE = Upload(uploads.MOST_BYTES, uploads.TOO_LARGE)
+_CODE = Upload(archives.MOST_BYTES, archives.TOO_LARGE)
 _USAGE = Upload(sheet.MOST_BYTES, f"The file is larger than {sheet.MOST_BYTES // _MB} MB.")
 UPLOADS = {
     **dict.fromkeys(["api:bills-list", "upload_bill"], _BILL),

@@ -12,7 +12,7 @@ from gpuledger_agent.client import archive
 from gpuledger_agent.client.folder import Folder
 from gpuledger_agent.errors import Final
 from gpuledger_agent.keeper.upload import unpack
-from training import uploads
+from training import archives, uploads
 
 
 def write(*names, text="x"):
@@ -162,7 +162,7 @@ def test_a_lone_top_folder_keeps_its_place(on_host):
 
 
 def test_the_limits_are_the_servers():
-    servers = (uploads.MOST_BYTES, uploads._MOST_UNPACKED, uploads._MOST_FILES)
+    servers = (archives.MOST_BYTES, archives._MOST_UNPACKED, archives._MOST_FILES)
     assert servers == (archive.MOST_BYTES, archive.MOST_UNPACKED, archive.MOST_FILES)
 
 

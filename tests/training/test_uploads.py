@@ -13,7 +13,7 @@ from django.core.exceptions import PermissionDenied, ValidationError
 from django.core.files.uploadedfile import SimpleUploadedFile
 
 from gpuledger_agent.keeper.upload import unpack
-from training import tasks, uploads
+from training import archives, tasks, uploads
 from training.models import CodeUpload
 
 ROUTE = "/api/v1/code-uploads/"
@@ -196,7 +196,7 @@ def test_too_many_files_are_refused(store):
 
 
 def test_what_is_stored_is_within_the_limit_too(store, monkeypatch):
-    monkeypatch.setattr(uploads, "MOST_BYTES", 150_000)
+    monkeypatch.setattr(archives, "MOST_BYTES", 150_000)
     noise = random.Random(0).randbytes(100_000)
 
     with pytest.raises(ValidationError, match="larger than"):
@@ -235,9 +235,9 @@ def test_the_api_puts_a_refusal_on_the_file(api):
 
 
 def test_a_large_request_is_refused_by_its_length_alone(api):
-    answer = api.post(ROUTE, {}, format="multipart", CONTENT_LENGTH=str(uploads.MOST_BYTES * 2))
+    answer = api.post(ROUTE, {}, format="multipart", CONTENT_LENGTH=str(archives.MOST_BYTES * 2))
 
-    assert (answer.status_code, answer.json()) == (413, {"detail": uploads.TOO_LARGE})
+    assert (answer.status_code, answer.json()) == (413, {"detail": archives.TOO_LARGE})
 
 
 def test_only_those_who_operate_may_upload(api_as, store):

@@ -9,14 +9,14 @@ from rest_framework.response import Response
 
 from core.access import Can
 from core.api.base import Creatable, Serializer, Strict
-from training import uploads
+from training import archives, uploads
 from training.models import CodeUpload
 
 _FORM_BYTES = 64 * 1024
 
 
 class _TooLarge(exceptions.APIException):
-    status_code, default_detail = 413, uploads.TOO_LARGE
+    status_code, default_detail = 413, archives.TOO_LARGE
 
 
 class CodeArchive(Strict):
@@ -46,7 +46,7 @@ class CodeUploads(Creatable):
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         # First, since a session's CSRF check reads the body.
         length = str(request.META.get("CONTENT_LENGTH", ""))
-        if length.isdecimal() and int(length) > uploads.MOST_BYTES + _FORM_BYTES:
+        if length.isdecimal() and int(length) > archives.MOST_BYTES + _FORM_BYTES:
             raise _TooLarge
         super().initial(request, *args, **kwargs)
 

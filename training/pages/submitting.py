@@ -19,7 +19,7 @@ from core.models.organisation import name_key
 from core.pages.base import Request, requires, show_refusal
 from fleet.models import LaunchProfile
 from fleet.models.launches import new_request_id
-from training import runs, uploads
+from training import archives, runs
 from training.models import Pool, Run
 from training.pages import plans
 from training.pages.forms import RunForm
@@ -57,8 +57,8 @@ def submit(request: Request, pk: int | None = None, resume: bool = False) -> Htt
         "title": f"{'Continue' if resume else 'Clone'} {source}" if source else "Submit a run",
         "back": source.get_absolute_url() if source else reverse("runs"),
         "has_team": (Team.objects if access.allows(user, Can.ADMINISTER) else user.teams).exists(),
-        "most_bytes": uploads.MOST_BYTES,
-        "too_large": uploads.TOO_LARGE,
+        "most_bytes": archives.MOST_BYTES,
+        "too_large": archives.TOO_LARGE,
     }
     return render(request, "runs/submit.html", context)
 
