@@ -106,7 +106,9 @@ def test_a_large_backlog_goes_in_small_bodies(start, server, backlog):
     times = backlog(30, xids=xids)
     start()
     eventually(lambda: stored(server) >= set(times))
-    assert 1 < max(map(len, server.deliveries)) <= MAX_BODY_BYTES / len(json.dumps(xids))
+    # On a busy machine, the agent's own small reports fall behind and share those bodies.
+    large = [sum(bool(report.xids) for report in body) for body in server.deliveries]
+    assert 1 < max(large) <= MAX_BODY_BYTES / len(json.dumps(xids))
 
 
 @pytest.mark.parametrize("refusal", [(400, {"detail": "Bad value."}), (413, "<h1>Large</h1>")])
