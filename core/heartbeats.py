@@ -28,7 +28,7 @@ def last_beat(name: str) -> datetime | None:
 
 def up_for(now: datetime) -> timedelta:
     """How long agents have been able to reach us and be heard. Only then is silence their fault."""
-    beats = list(Heartbeat.objects.filter(name__in=(METER, WEB)))
+    beats = list(Heartbeat.objects.filter(name__in=(METER, WEB, of_queue("reports"))))
     if not beats or any(now - heartbeat.at > STALE_AFTER for heartbeat in beats):
         return timedelta(0)
     return now - max(heartbeat.resumed_at for heartbeat in beats)
