@@ -11,6 +11,12 @@ VALID_BODIES = json.loads(os.environ["VALID_BODIES"])
 OWN_FIRST_ROW = ("users", "api-tokens")
 
 
+@schemathesis.deserializer("application/yaml")
+def yaml_as_text(context, response):
+    """Its own reader dies on a pool's manifest, which has several documents, and skips the rest."""
+    return response.text
+
+
 @schemathesis.hook
 def before_call(context, case, kwargs):
     chance = random.Random(repr((case.path, case.path_parameters, case.query, case.body)))
