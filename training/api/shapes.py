@@ -34,12 +34,7 @@ _INSIDE += ["helpers"]
 class Variables(serializers.DictField):
     max_length = MOST_VARIABLES
     child = serializers.CharField(
-        allow_blank=True,
-        trim_whitespace=False,
-        max_length=MOST_VARIABLE_BYTES,
-        error_messages={
-            "max_length": f"A value can have {MOST_VARIABLE_BYTES // 1024} KB at most."
-        },
+        allow_blank=True, trim_whitespace=False, max_length=MOST_VARIABLE_BYTES
     )
 
 
