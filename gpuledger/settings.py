@@ -54,7 +54,7 @@ DEBUG = False
 
 _url = urlsplit(GPULEDGER_URL)
 ALLOWED_HOSTS = [
-    f"[{_url.hostname}]" if ":" in str(_url.hostname) else _url.hostname,
+    f"[{_url.hostname}]" if ":" in str(_url.hostname) else str(_url.hostname),
     *environment.LOOPBACK_NAMES,
     *os.environ.get("GPULEDGER_ALLOWED_HOSTS", "").replace(",", " ").split(),
 ]
