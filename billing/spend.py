@@ -190,6 +190,11 @@ class _Month(TruncMonth):
         sql, parameters = compiler.compile(self.lhs)
         return f"date({sql}, 'start of month')", parameters
 
+    def as_postgresql(self, compiler: Any, connection: Any) -> Any:
+        """Django's gives a time, which would make times of the days that it is united with."""
+        sql, parameters = compiler.compile(self.lhs)
+        return f"date_trunc('month', {sql}::timestamp)::date", parameters
+
 
 def _summed(source: QuerySet[Any], labels: Sequence[str], start: Any) -> Any:
     """`start` gives the day that a row is summed under, if that is not its own."""

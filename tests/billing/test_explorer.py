@@ -187,3 +187,16 @@ def test_a_question_that_cannot_be_answered_names_the_cause(api, pages):
         answer = api.get(f"/api/v1/spend/explore/?{query}")
         assert (answer.status_code, cause in answer.json()[field][0]) == (400, True), query
     assert pages.get("/spend/?from=2000-01-01&to=2999-12-31&interval=day").status_code == 200
+
+
+@pytest.mark.parametrize("asked", ["month=all&interval=month", "from=2026-01-15&interval=month"])
+def test_months_of_summaries_and_a_running_machine_sum_together(world, aws, asked):
+    enter("2026-01-20", "5")
+    aws.launch()
+    world.sync()
+    world.wait(seconds=100)
+
+    running = Decimal(world.api.get("/api/v1/spend/summary/").json()["total_cost"])
+    explored = world.api.get(f"/api/v1/spend/explore/?{asked}").json()
+
+    assert Decimal(explored["total"]["cost"]) == 5 + running > 5
