@@ -152,7 +152,7 @@ class ExportForm(Form, forms.ModelForm[BillExport]):
 
 @requires(Can.MANAGE_MONEY)
 def edit_export(request: Request, pk: int | None = None) -> HttpResponse:
-    export = get_object_or_404(BillExport, pk=pk) if pk else BillExport()
+    export = get_object_or_404(BillExport, pk=pk) if pk is not None else BillExport()
 
     def save(form: ExportForm) -> str:
         exports.save_export(export, actor=request.user)

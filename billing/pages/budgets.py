@@ -85,7 +85,7 @@ class BudgetForm(Form, forms.ModelForm[Budget]):
 @requires(Can.MANAGE_MONEY)
 def edit_budget(request: Request, pk: int | None = None) -> HttpResponse:
     new = Budget(emails=[request.user.email] if request.user.email else [])
-    edited = get_object_or_404(Budget.objects.current(), pk=pk) if pk else new
+    edited = get_object_or_404(Budget.objects.current(), pk=pk) if pk is not None else new
 
     def save(form: BudgetForm) -> str:
         budgets.save_budget(edited, actor=request.user)

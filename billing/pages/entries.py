@@ -59,7 +59,7 @@ def _edit(
 
 @requires(Can.MANAGE_MONEY)
 def edit_usage(request: Request, pk: int | None = None) -> HttpResponse:
-    entry = get_object_or_404(UsageEntry, pk=pk) if pk else UsageEntry()
+    entry = get_object_or_404(UsageEntry, pk=pk) if pk is not None else UsageEntry()
     intro = "For GPU time that is not watched here, such as another cloud's. It counts in budgets."
     return _edit(request, UsageForm, entry, "Edit usage" if pk else "Enter usage", intro)
 
@@ -67,7 +67,7 @@ def edit_usage(request: Request, pk: int | None = None) -> HttpResponse:
 @requires(Can.MANAGE_MONEY)
 def edit_balance(request: Request, pk: int | None = None) -> HttpResponse:
     new = OpeningBalance(month=month_or_this(request.GET.get("month")))
-    balance = get_object_or_404(OpeningBalance, pk=pk) if pk else new
+    balance = get_object_or_404(OpeningBalance, pk=pk) if pk is not None else new
     counted = spend.in_month(balance.month, timezone.now()).total.dollars
     intro = (
         f"{balance.month:%B} already counts {format_usd(counted)}. That includes instances that "

@@ -174,7 +174,7 @@ class TeamForm(Form, forms.ModelForm[Team]):
 
 @requires(Can.ADMINISTER)
 def edit_team(request: Request, pk: int | None = None) -> HttpResponse:
-    team = get_object_or_404(Team, pk=pk) if pk else Team()
+    team = get_object_or_404(Team, pk=pk) if pk is not None else Team()
 
     def save(form: TeamForm) -> str:
         audit.save(team, actor=request.user)

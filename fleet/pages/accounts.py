@@ -33,7 +33,7 @@ class AccountForm(Form, forms.ModelForm[CloudAccount]):
 
 @requires(Can.ADMINISTER)
 def edit_account(request: Request, pk: int | None = None) -> HttpResponse:
-    account = get_object_or_404(_connected, pk=pk) if pk else CloudAccount()
+    account = get_object_or_404(_connected, pk=pk) if pk is not None else CloudAccount()
 
     def save(form: AccountForm) -> str:
         accounts.save_account(account, actor=request.user)

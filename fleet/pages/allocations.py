@@ -61,7 +61,7 @@ class AllocationForm(Form, forms.Form):
 
 @requires(Can.OPERATE)
 def allocate(request: Request, pk: int | None = None) -> HttpResponse:
-    gpu = get_object_or_404(Gpu, pk=pk) if pk else None
+    gpu = get_object_or_404(Gpu, pk=pk) if pk is not None else None
 
     def save(form: AllocationForm) -> str:
         named: dict[str, Any] = {"host": gpu.host, "gpu_uuids": [gpu.uuid]} if gpu else {}

@@ -29,7 +29,7 @@ class LaunchProfileForm(Form, forms.ModelForm[LaunchProfile]):
 
 @requires(Can.ADMINISTER)
 def edit_profile(request: Request, pk: int | None = None) -> HttpResponse:
-    profile = get_object_or_404(LaunchProfile, pk=pk) if pk else LaunchProfile()
+    profile = get_object_or_404(LaunchProfile, pk=pk) if pk is not None else LaunchProfile()
 
     def save(form: LaunchProfileForm) -> str:
         profiles.save_profile(profile, teams=form.cleaned_data["teams"], actor=request.user)

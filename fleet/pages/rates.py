@@ -57,7 +57,7 @@ class MachineRateForm(Form, forms.ModelForm[Rate]):
 
 @requires(Can.MANAGE_MONEY)
 def new_rate(request: Request, pk: int | None = None) -> HttpResponse:
-    machine = get_object_or_404(Instance, pk=pk) if pk else None
+    machine = get_object_or_404(Instance, pk=pk) if pk is not None else None
     rate = Rate(instance=machine)
     # A first rate for an unpriced machine is nearly always meant for all of its time.
     if machine and getattr(machine, "cost", None) and machine.cost.price_source == "unpriced":

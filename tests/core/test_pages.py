@@ -82,3 +82,11 @@ def test_pages_are_not_cached_and_run_only_our_own_scripts(pages):
     response = pages.get("/")
     assert response["Cache-Control"] == "no-store"
     assert response["Content-Security-Policy"].startswith("default-src 'self';")
+
+
+def test_a_page_about_row_0_is_not_found_and_is_never_taken_for_a_new_one(pages):
+    about_a_row = [r for r in all_routes() if list(r.arguments) == ["pk"] and ":" not in r.name]
+    answers = {r.name: pages.get(reverse(r.name, args=[0])).status_code for r in about_a_row}
+
+    assert answers["edit_budget"] == 404
+    assert {name: status for name, status in answers.items() if status not in (404, 405)} == {}
