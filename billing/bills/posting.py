@@ -11,6 +11,7 @@ from datetime import date, timedelta
 from fractions import Fraction
 from functools import cache
 from operator import attrgetter
+from typing import Any
 
 from django.db import transaction
 from django.db.models import F, QuerySet
@@ -68,7 +69,12 @@ def stage(day: date, periods: Collection[int], bill: Bill | None = None) -> Post
     billed = {"billed": True, "counts": False, "price_source": PriceSource.BILLED.value}
     with transaction.atomic():
         posting.save(update_fields=["accounts"])
-        shared = {"posting_id": posting.pk, "day": day, "price_as_of": day, **billed}
+        shared: dict[str, Any] = {
+            "posting_id": posting.pk,
+            "day": day,
+            "price_as_of": day,
+            **billed,
+        }
         bulk.insert(LedgerRow, matching.Billed._fields, matched.rows, **shared)
         differences = map(attrgetter(*_DIFFERENCE), matched.differences)
         bulk.insert(Variance, _DIFFERENCE, differences, posting_id=posting.pk)

@@ -121,12 +121,13 @@ def _credential(scope: Message) -> str:
     headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
     length = headers.get(b"content-length", "")
     scheme, _, credential = headers.get(b"authorization", "").partition(" ")
+    domain, _ = split_domain_port(headers.get(b"host", ""))
     plain = (
         length.isdecimal()
         and int(length[:20]) <= inbox.SMALL_BODY_BYTES
         and b"transfer-encoding" not in headers
         and scheme.lower() == "bearer"
-        and validate_host(split_domain_port(headers.get(b"host", ""))[0], settings.ALLOWED_HOSTS)
+        and validate_host(domain, map(str, settings.ALLOWED_HOSTS))
     )
     return credential.strip() if plain else ""
 

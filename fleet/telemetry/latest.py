@@ -16,7 +16,7 @@ from fleet import hosts
 from fleet.health import tracking
 from fleet.models import Gpu, GpuState, Host, Instance
 from fleet.telemetry.packing import GPU_METRICS, HOST_METRICS
-from fleet.telemetry.protocol import GpuReport, Report
+from fleet.telemetry.protocol import GpuReport, Process, Report
 
 _SHORTEST_FRESHNESS = timedelta(seconds=30)
 _MISSED_REPORTS = 3
@@ -143,14 +143,17 @@ def _state(seen: GpuReport, readings: dict[str, Any]) -> GpuState:
     in_use = (
         (readings["memory_used_mib"] or 0) > _IDLE_MEMORY_MIB
         or (readings["utilization"] or 0) >= settings.GPULEDGER_BUSY_PERCENT
-        or any(
-            not p.graphics for device in (seen, *seen.mig_devices) for p in device.processes or []
-        )
+        or _computes(seen.processes)
+        or any(_computes(device.processes) for device in seen.mig_devices)
     )
     if in_use:
         return GpuState.ALLOCATED
     unread = readings["utilization"] is None and readings["memory_used_mib"] is None
     return GpuState.UNKNOWN if unread else GpuState.IDLE
+
+
+def _computes(processes: list[Process] | None) -> bool:
+    return any(not process.graphics for process in processes or ())
 
 
 def _count_gpus(instance: Instance, report: Report, now: datetime) -> None:
