@@ -64,6 +64,13 @@ def visitor(demo, browser, session, opening_runs):
         yield visitor
 
 
+def still_page(visitor):
+    """Its websocket never opens, or the server would draw each page again while we look at it."""
+    page = visitor.open("about:blank")
+    page.add_init_script("WebSocket = class extends EventTarget { static OPEN = 1; close() {} }")
+    return page
+
+
 def every_kind_of_page(page):
     """Follows links from the overview, to one page of each route. Of the admin site, a sample."""
     waiting, seen = ["/", "/admin/", "/admin/fleet/instance/"], {"/"}
@@ -89,21 +96,19 @@ def test_it_opens_with_a_countdown_and_gpus_in_each_kind_of_trouble(visitor):
         expect(troubled).to_contain_text(state, timeout=PATIENCE * 1000)
 
 
-@pytest.mark.parametrize(
-    ("path", "phrases"),
-    [
-        ("/", ["stray-worker is an orphan", "rack-1-node-2 is drained"]),
-        ("/fleet/allocations/", ["Whole GPU", "16.0 GiB", "3 of 7 slices", "Preempted"]),
-        ("/fleet/interruptions/", ["g5.48xlarge", "Agent, event, sync", "No notice", "Rebalance"]),
-        ("/launch/launches/", ["Launched", "Failed", "Quota"]),
-        ("/launch/launches/2/", ["Refused: capacity", "Running"]),
-        ("/launch/profiles/", ["Experiments", "Research"]),
-    ],
-)
-def test_it_has_a_past_of_operating_the_fleet(visitor, path, phrases):
-    page = visitor.open(path)
-    for phrase in phrases:
-        expect(page.locator("main")).to_contain_text(phrase)
+def test_it_has_a_past_of_operating_the_fleet(visitor):
+    page = still_page(visitor)
+    for path, phrases in {
+        "/fleet/allocations/": ["Whole GPU", "16.0 GiB", "3 of 7 slices", "Preempted"],
+        "/fleet/interruptions/": ["g5.48xlarge", "Agent, event, sync", "No notice", "Rebalance"],
+        "/launch/launches/": ["Launched", "Failed", "Quota"],
+        "/launch/launches/2/": ["Refused: capacity", "Running"],
+        "/launch/profiles/": ["Experiments", "Research"],
+        "/": ["stray-worker is an orphan", "rack-1-node-2 is drained"],
+    }.items():
+        page.goto(path)
+        for phrase in phrases:
+            expect(page.locator("main")).to_contain_text(phrase)
 
 
 def test_it_opens_with_a_run_in_every_state(opening_runs):
@@ -147,7 +152,7 @@ def test_a_run_on_two_nodes_moves_live(visitor, opening_runs):
 
 
 def test_every_page_says_simulated_and_fits_a_phone(visitor):
-    page, unmarked, too_wide = visitor.open("/"), [], []
+    page, unmarked, too_wide = still_page(visitor), [], []
     visited = 0
     for path in every_kind_of_page(page):
         visited += 1
