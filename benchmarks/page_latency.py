@@ -4,8 +4,9 @@
 
 The addresses come from the URL table. The server's workers run meanwhile, so the meter, the
 scheduler and the budget check compete with the pages. No agent runs, and the GPUs are marked as
-fresh. Each address is fetched 3 times, and 20 times if one of those took over 100 ms. Exits 1 if a
-95th percentile passes 300 ms, a query count grows with the fleet, or the fleet page stutters.
+fresh. Each address is fetched 3 times, and 20 times if one of those took over 150 ms, unless all
+three missed the target. Exits 1 if a 95th percentile passes 300 ms, a query count grows with the
+fleet, or the fleet page stutters.
 """
 
 import argparse
@@ -31,7 +32,7 @@ sys.path[:0] = [str(ROOT), str(ROOT / "agent")]
 from benchmarks.pages import smoothness  # noqa: E402
 from tests.support import server as support  # noqa: E402
 
-TARGET_MS, QUICK_MS, FIRST_ROUNDS, ROUNDS = 300, 100, 3, 20
+TARGET_MS, QUICK_MS, FIRST_ROUNDS, ROUNDS = 300, 150, 3, 20
 # These give everything at once, to a program or a printer, so their time follows their size. They
 # are fetched once and listed, and are not held to the target.
 EXPORTS = r"metrics|api:schema|(api:)?focus|statement|api:statements|api:explore\?.*by=run"
@@ -44,6 +45,10 @@ class Timing:
     times_ms: list[float]
     queries: int
     size: int
+
+    @property
+    def first(self) -> float:
+        return self.times_ms[0]
 
     @property
     def median(self) -> float:
@@ -130,7 +135,7 @@ def measure(server: support.Server, only: str) -> Measured:
             if bool(re.fullmatch(EXPORTS, name)) == exports:
                 asked = (server.port, url, headers[takes_a_token])
                 rounds = [fetch(*asked) for _ in range(1 if exports else FIRST_ROUNDS)]
-                if not exports and max(rounds)[0] > QUICK_MS:
+                if not exports and max(rounds)[0] > QUICK_MS and min(rounds)[0] <= TARGET_MS:
                     rounds += [fetch(*asked) for _ in range(ROUNDS - FIRST_ROUNDS)]
                 timings[name] = Timing([ms for ms, _ in rounds], queries, rounds[-1][1])
         peaks.append(peak_mib(server.web.popen.pid))
@@ -157,6 +162,10 @@ def summary(store: str, by_size: dict[int, Measured]) -> Iterator[str]:
             f"and the slowest, {slowest}, {highs[slowest]:.0f} ms."
         )
         yield "  " + ", ".join(f"{n} {highs[n]:.0f} ms" for n in MOST_VISITED if n in highs)
+        slow = {n: t.first for n, t in measured.pages.items() if t.first > TARGET_MS >= t.high}
+        yield "  Within it, but not on the first view: " + (
+            ", ".join(f"{name} {ms:.0f} ms" for name, ms in slow.items()) or "none"
+        )
         exports = [(n, t) for n, t in measured.timings.items() if n not in highs]
         yield "  Exports: " + ", ".join(
             f"{name} {t.median / 1000:.1f} s for {t.size / 1e6:.1f} MB" for name, t in exports

@@ -15,9 +15,11 @@ from billing.models import DailySpend, Kind, LedgerRow
 from billing.spend import COVERED
 from core.models import Organisation
 from core.periods import DAY, EPOCH, midnight, month_of, next_month, to_seconds
+from core.reuse import Reused
 from fleet.models import RegionSync, RunningInterval
 
 Scope = Mapping[str, Any]
+_MANY_MACHINES = 500
 
 
 class _Day(NamedTuple):
@@ -46,6 +48,10 @@ class _ByTeam(Generic[Paid]):
         return found if purpose is None else [one for one in found if one.purpose == purpose]
 
 
+_History = tuple[_ByTeam[_Day], _ByTeam[Flow]]
+_recent = Reused[_History](lambda history: len(history[1].within({})) > _MANY_MACHINES)
+
+
 class Outlook:
     """For the month that `now` is in. Each query is made when it is first needed, and once."""
 
@@ -59,15 +65,16 @@ class Outlook:
         return max(0, forecast.still_to_cost(flows, self.second, self.end))
 
     def forecast(self, scope: Scope, spent: int) -> forecast.Forecast:
+        days, stretches = self._history
         by_kind: dict[str, Counter[int]] = {Kind.COMPUTE: Counter(), Kind.ENTERED: Counter()}
-        for spent_then in self._days.within(scope):
+        for spent_then in days.within(scope):
             by_kind[spent_then.kind][spent_then.day] += spent_then.micros
         past = forecast.past_of(
             self.second // DAY,
             self._first_watched,
             by_kind[Kind.COMPUTE],
             by_kind[Kind.ENTERED],
-            self._stretches.within(scope),
+            stretches.within(scope),
         )
         flows = self._flows.within(scope)
         return forecast.predict(self.second, self.end, spent, flows, past)
@@ -77,6 +84,10 @@ class Outlook:
         return _ByTeam(commitments.read(self.now))
 
     @cached_property
+    def _history(self) -> _History:
+        """Only a late fact changes the days before today, so a large fleet's are reused."""
+        return _recent.get(self._first_day, self.now, lambda: (self._days(), self._stretches()))
+
     def _days(self) -> _ByTeam[_Day]:
         """Opening balances say nothing of any day, and disks are counted as they stand now.
 
@@ -102,7 +113,6 @@ class Outlook:
             for day, kind, billed, team, purpose, micros in sums
         )
 
-    @cached_property
     def _stretches(self) -> _ByTeam[Flow]:
         unplanned = Q(instance__attempt=None) | Q(
             instance__attempt__launch__run="", instance__attempt__launch__ends_at=None

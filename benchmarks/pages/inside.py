@@ -79,7 +79,7 @@ def survey(path: Path, only: str) -> None:
     counts = addresses.count_queries(urls, pages, api)
     found = {
         "cookie": [settings.SESSION_COOKIE_NAME, pages.session.session_key],
-        "authorization": api.headers["Authorization"],
+        "authorization": api.defaults["HTTP_AUTHORIZATION"],
         "addresses": [
             [name, urls[name], addresses.takes_a_token(urls[name]), queries]
             for name, queries in counts.items()

@@ -29,7 +29,7 @@ _MOST_SUMS = 7
 
 def _asked_for(request: Request) -> Chargeback:
     month = month_or_this(request.GET.get("month"))
-    return statements.of_month(month, timezone.now(), request.GET.get("team", "").strip())
+    return statements.to_show(month, timezone.now(), request.GET.get("team", "").strip())
 
 
 def _shared(chargeback: Chargeback) -> dict[str, Any]:

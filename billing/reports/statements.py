@@ -15,7 +15,10 @@ from billing.reports.cents import in_dollars
 from billing.reports.sheets import Cell, Sheet
 from core.models import Organisation, Team
 from core.models.organisation import UNASSIGNED, name_key
+from core.reuse import Reused
 
+# About a tenth of a second's work.
+_MANY_LINES = 1000
 BASIS = (
     "Net amortized GPU cost, before credits and tax. Where no bill covers the usage, it is "
     "estimated from running time and prices, or was entered."
@@ -110,7 +113,17 @@ class Chargeback(_Lines):
         return Chargeback(*shared, [found], self.closed, self.as_of, found.team)
 
 
-def of_month(month: date, now: datetime, team: str = "") -> Chargeback:
+_recent = Reused[Chargeback](lambda whole: len(whole.lines) > _MANY_LINES)
+
+
+def to_show(month: date, now: datetime, team: str = "") -> Chargeback:
+    """In a large fleet, an open month's may be up to half a minute old, as its `as_of` says."""
+    closed = tuple(ClosedMonth.objects.values_list("month", "closed_at"))
+    whole = _recent.get((month, closed), now, lambda: of_month(month, now))
+    return whole.only(team) if team else whole
+
+
+def of_month(month: date, now: datetime) -> Chargeback:
     every_closed = lines.closed_months()
     if closed := every_closed.get(month):
         found, warnings, now = list(closed.lines.all()), closed.warnings, closed.closed_at
@@ -125,8 +138,7 @@ def of_month(month: date, now: datetime, team: str = "") -> Chargeback:
         by_team[line.team_id, line.team_name].append(line)
     statements = [Statement(month, own, warnings, *team) for team, own in by_team.items()]
     statements.sort(key=lambda statement: (-statement.total, statement.team))
-    whole = Chargeback(month, shown, warnings, statements, closed, now)
-    return whole.only(team) if team else whole
+    return Chargeback(month, shown, warnings, statements, closed, now)
 
 
 def _place(line: StatementLine) -> tuple[int, int, str, str, str, str]:

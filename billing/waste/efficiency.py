@@ -1,15 +1,15 @@
 """What a busy GPU-hour cost, and how much of the time we can speak for."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
+from typing import Any
 
 from django.db.models import Q
 
 from billing.models import Kind
-from billing.waste.lines import Line, Lines
+from billing.waste.lines import Lines, Payer
 from core.money import to_dollars
 from core.periods import DAY, HOUR, days, midnight, next_month, to_seconds
 from fleet.models import RunningInterval
@@ -19,10 +19,18 @@ from fleet.models import RunningInterval
 class Efficiency:
     """For the compute of machines that have a price. Hours are floats; money is not."""
 
-    measured_micros: int
-    busy_hours: float
-    idle_hours: float
-    unmeasured_hours: float
+    measured_micros: int = 0
+    busy_hours: float = 0.0
+    idle_hours: float = 0.0
+    unmeasured_hours: float = 0.0
+
+    def __add__(self, other: "Efficiency") -> "Efficiency":
+        return Efficiency(
+            self.measured_micros + other.measured_micros,
+            self.busy_hours + other.busy_hours,
+            self.idle_hours + other.idle_hours,
+            self.unmeasured_hours + other.unmeasured_hours,
+        )
 
     @property
     def cost_per_busy_hour(self) -> Decimal | None:
@@ -45,24 +53,25 @@ class Efficiency:
         return to_dollars(round(self.measured_micros / Decimal(hours))) if hours > 0 else None
 
 
-def of(chosen: Collection[Line], spent: Lines, month: date, now: datetime) -> Efficiency:
+def by_payer(spent: Lines, month: date, now: datetime) -> dict[Payer, Efficiency]:
     """A line has the same share of its machine's GPU time that day as it has of its cost."""
     compute = Kind.COMPUTE.value
     cost: Counter[tuple[int | None, date]] = Counter()
     for line, total in spent.items():
         if line.kind == compute:
             cost[line.instance, line.day] += total.micros
-    gpu_hours, micros, hours = _gpu_hours(month, now), 0, [0.0, 0.0, 0.0]
+    gpu_hours = _gpu_hours(month, now)
+    sums: dict[Payer, list[Any]] = defaultdict(lambda: [0, 0.0, 0.0, 0.0])
     midnights = {day: to_seconds(midnight(day)) for day in days(month, next_month(month))}
-    for line in chosen:
+    for line, total in spent.items():
         ran = line.kind == compute and gpu_hours.get((line.instance or 0, midnights[line.day]))
         if ran and (whole := cost[line.instance, line.day]) > 0:
-            total = spent[line]
-            micros += total.busy + total.idle
-            hours[0] += ran * total.busy / whole
-            hours[1] += ran * total.idle / whole
-            hours[2] += ran * total.unmeasured / whole
-    return Efficiency(micros, *hours)
+            theirs = sums[line.team_id, line.purpose, line.owner]
+            theirs[0] += total.busy + total.idle
+            theirs[1] += ran * total.busy / whole
+            theirs[2] += ran * total.idle / whole
+            theirs[3] += ran * total.unmeasured / whole
+    return {payer: Efficiency(*theirs) for payer, theirs in sums.items()}
 
 
 def _gpu_hours(month: date, now: datetime) -> dict[tuple[int, int], float]:

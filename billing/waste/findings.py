@@ -1,7 +1,7 @@
 """A month's waste, priced from the ledger, so that a late fact or a bill corrects it too."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
 from operator import attrgetter
@@ -10,9 +10,10 @@ from typing import NamedTuple
 from django.db.models import Q
 
 from billing.models import Kind
+from billing.spend import Total
 from billing.waste import division, lines
 from billing.waste.episodes import Episode, Episodes, WasteKind
-from billing.waste.lines import Line, Lines
+from billing.waste.lines import Line, Lines, Payer
 from billing.waste.present import Present
 from core.money import split
 from core.periods import DAY, midnight, next_month, to_seconds
@@ -32,6 +33,10 @@ class Key(NamedTuple):
     purpose: str
     owner: str
 
+    @property
+    def payer(self) -> Payer:
+        return self.team_id, self.purpose, self.owner
+
 
 @dataclass
 class Finding:
@@ -48,8 +53,10 @@ class Finding:
         return sum(self.by_day.values())
 
 
-def of_month(month: date, spent: Lines, present: Present, now: datetime) -> list[Finding]:
-    """Largest first. `spent` is the whole month's."""
+def of_month(
+    month: date, spent: Lines, paid: Mapping[Payer, Total], present: Present, now: datetime
+) -> list[Finding]:
+    """Largest first. `spent` and `paid` are the whole month's."""
     episodes = Episodes(midnight(month), midnight(next_month(month)))
     found: dict[Key, Finding] = {}
     for line, kind, micros, reason in _wasted(spent, episodes, now):
@@ -67,7 +74,7 @@ def of_month(month: date, spent: Lines, present: Present, now: datetime) -> list
         if key in found:
             found[key].hourly += hourly
     findings = [finding for finding in found.values() if _matters(finding)]
-    _keep_within(findings, spent)
+    _keep_within(findings, paid)
     findings.sort(key=lambda finding: (-finding.micros, str(finding.key)))
     return [finding for finding in findings if finding.micros > 0]
 
@@ -125,14 +132,12 @@ def _matters(finding: Finding) -> bool:
     return finding.micros >= (_A_CENT if passing else 1)
 
 
-def _keep_within(findings: Sequence[Finding], spent: Lines) -> None:
+def _keep_within(findings: Sequence[Finding], spent: Mapping[Payer, Total]) -> None:
     """A bill's discount may name no machine. Even so, nobody wastes more than they spent."""
-    paid: Counter[tuple[int | None, str, str]] = Counter()
-    for line, total in spent.items():
-        paid[line.team_id, line.purpose, line.owner] += total.micros
+    paid = Counter({payer: total.micros for payer, total in spent.items()})
     by_payer = defaultdict(list)
     for finding in findings:
-        by_payer[finding.key.team_id, finding.key.purpose, finding.key.owner].append(finding)
+        by_payer[finding.key.payer].append(finding)
     limits = [(theirs, paid[payer]) for payer, theirs in by_payer.items()]
     for group, most in [*limits, (list(findings), sum(paid.values()))]:
         amounts = division.within([finding.micros for finding in group], most)

@@ -32,6 +32,8 @@ class Line(NamedTuple):
 
 
 Lines = dict[Line, spend.Total]
+Payer = tuple[int | None, str, str]
+"""A team's id, a purpose and an owner."""
 
 
 def read(first: date, end: date, now: datetime, where: Q | None = None) -> Lines:
@@ -51,7 +53,8 @@ def weigh(divided: Mapping[Line, Sequence[Stretch]], now: datetime) -> dict[Line
     if not since:
         return {}
     facts = Facts(since, with_activity=False)
-    instances = Instance.objects.filter(pk__in=since).select_related("account")
+    instances = list(Instance.objects.filter(pk__in=since).select_related("account"))
+    facts.prices.read_at_once({instance.account_id for instance in instances})
     machines = {instance.pk: facts.machine(instance) for instance in instances}
 
     @cache

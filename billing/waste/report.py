@@ -15,15 +15,14 @@ from django.utils import timezone
 from billing.models import Kind
 from billing.reports.dimensions import NONE
 from billing.selection import month_or_this, one_of
-from billing.waste import efficiency, findings, lines
+from billing.waste import analysis
+from billing.waste.efficiency import Efficiency
 from billing.waste.episodes import WasteKind
 from billing.waste.findings import Finding, Key
-from billing.waste.lines import Line
-from billing.waste.present import Present
+from billing.waste.lines import Payer
 from core.models import Team
 from core.models.organisation import UNASSIGNED, name_key
 from core.money import to_dollars
-from core.periods import next_month
 from fleet.models import Instance
 
 _MOST_REASONS = 3
@@ -71,11 +70,11 @@ class Report:
         if not (filters := Filters(query)).is_valid():
             raise ValidationError(filters.errors.as_data())
         self.chosen = {name: value for name, value in filters.cleaned_data.items() if value}
-        self.month, self.now = month_or_this(self.chosen.get("month")), timezone.now()
+        self.month = month_or_this(self.chosen.get("month"))
         self._teams: dict[int | None, str] = dict(Team.objects.values_list("id", "name"))
-        self._spent = lines.read(self.month, next_month(self.month), self.now)
-        self.present = Present(self.now)
-        self.every = findings.of_month(self.month, self._spent, self.present, self.now)
+        self._whole = whole = analysis.of_month(self.month, timezone.now())
+        self.now, self.present, self.every = whole.made_at, whole.present, whole.findings
+        self._payers = {payer for payer in whole.spent if self._is_theirs(payer)}
         self.findings = [finding for finding in self.every if self._is_chosen(finding)]
 
     @property
@@ -89,26 +88,27 @@ class Report:
     @cached_property
     def spend(self) -> int:
         """All that the chosen team, purpose and owner spent."""
-        return sum(self._spent[line].micros for line in self._lines)
+        return sum(self._whole.spent[payer].micros for payer in self._payers)
 
     @property
     def unpriced_seconds(self) -> int:
-        return sum(self._spent[line].unpriced_seconds for line in self._lines)
+        return sum(self._whole.spent[payer].unpriced_seconds for payer in self._payers)
 
     @property
     def percent(self) -> float | None:
         return round(100 * self.micros / self.spend, 1) if self.spend > 0 else None
 
     @cached_property
-    def efficiency(self) -> efficiency.Efficiency:
-        return efficiency.of(self._lines, self._spent, self.month, self.now)
+    def efficiency(self) -> Efficiency:
+        each = self._whole.efficiency
+        return sum((each[payer] for payer in each if payer in self._payers), Efficiency())
 
     def by(self, grouping: str) -> dict[str, int]:
         """By `kind`, `team` or `owner`, largest first. Every kind is there, even at zero."""
         sums = Counter(dict.fromkeys(WasteKind.values, 0) if grouping == "kind" else {})
         for finding in self.findings:
             key = finding.key
-            sums[key.kind.value if grouping == "kind" else self._name(key, grouping)] += (
+            sums[key.kind.value if grouping == "kind" else self._name(key.payer, grouping)] += (
                 finding.micros
             )
         return dict(sums.most_common())
@@ -139,7 +139,7 @@ class Report:
             "instance": key.instance,
             "run": key.run or NONE,
         }
-        query |= {name: self._name(key, name) for name in _PAYER}
+        query |= {name: self._name(key.payer, name) for name in _PAYER}
         if key.kind in (WasteKind.UNHELD, WasteKind.HELD_IDLE):
             query |= {"kind": Kind.COMPUTE.value, "activity": "idle"}
             query |= {"no_instance": "true" if not key.instance and not key.run else ""}
@@ -147,23 +147,14 @@ class Report:
             query |= {"kind": Kind.DISK.value}
         return {name: value for name, value in query.items() if value}
 
-    @cached_property
-    def _lines(self) -> list[Line]:
-        if not self.chosen.keys() & {*_PAYER}:
-            return list(self._spent)
-        # There are far fewer payers than lines.
-        examples = {(line.team_id, line.purpose, line.owner): line for line in self._spent}
-        theirs = {payer for payer, line in examples.items() if self._is_theirs(line)}
-        return [line for line in self._spent if (line.team_id, line.purpose, line.owner) in theirs]
-
     def _is_chosen(self, finding: Finding) -> bool:
         return (
             self.chosen.get("kind") in (None, finding.key.kind)
             and ("ongoing" not in self.chosen or finding.hourly > 0)
-            and self._is_theirs(finding.key)
+            and finding.key.payer in self._payers
         )
 
-    def _is_theirs(self, payer: Key | Line) -> bool:
+    def _is_theirs(self, payer: Payer) -> bool:
         if self.chosen.get("owner") not in (None, self._name(payer, "owner")):
             return False
         return all(
@@ -171,8 +162,9 @@ class Report:
             for grouping in self.chosen.keys() & {"team", "purpose"}
         )
 
-    def _name(self, payer: Key | Line, grouping: str) -> str:
-        name = self._teams.get(payer.team_id) if grouping == "team" else getattr(payer, grouping)
+    def _name(self, payer: Payer, grouping: str) -> str:
+        team_id, purpose, owner = payer
+        name = {"team": self._teams.get(team_id), "purpose": purpose, "owner": owner}[grouping]
         return name or (NONE if grouping == "owner" else UNASSIGNED)
 
 

@@ -66,6 +66,9 @@ class DiscountAdmin(AddOnlyAdmin):
     fields = ["account", "percent", "starts_at", "note"]
     list_display = ["__str__", "starts_at", "note"]
 
+    def get_list_select_related(self, request: Any) -> Any:
+        return ["account"]
+
     def get_field_queryset(self, db: Any, db_field: Any, request: Any) -> Any:
         return CloudAccount.objects.connected()
 

@@ -96,3 +96,6 @@ class EventQueueAdmin(ReadOnlyAdmin):
 class GpuHealthChangeAdmin(ReadOnlyAdmin):
     list_display = ["at", "gpu", "health", "reason"]
     search_fields = ["gpu__uuid", "gpu__host__name"]
+
+    def get_list_select_related(self, request: Any) -> Any:
+        return ["gpu__host"]

@@ -1,10 +1,12 @@
 """Loading tariffs from cached prices, entered rates, discounts and the catalogue."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from datetime import datetime
 from fractions import Fraction
 from functools import cache
+from operator import attrgetter
 
 from django.db.models import Max, Q
 
@@ -40,6 +42,17 @@ class PriceBook:
         }
         book._prices = cache(lambda *product: _listed(known.get(product, [])))
         return book
+
+    def read_at_once(self, account_ids: Collection[int | None]) -> None:
+        """Two queries for all these accounts' list prices, in place of two for each product."""
+        product = ("kind", "account_id", "region", "sku", "platform", "zone")
+        prices = Price.objects.filter(account__in=account_ids)
+        earlier = prices.filter(since__lte=self._earliest).values(*product)
+        in_force = set(earlier.annotate(at=Max("since")).values_list("at", flat=True))
+        known = defaultdict(list)
+        for row in prices.filter(Q(since__gt=self._earliest) | Q(since__in=in_force)):
+            known[attrgetter(*product)(row)].append(row)
+        self._prices = cache(lambda *key: _listed(sorted(known[key], key=attrgetter("since"))))
 
     def compute(self, instance: Instance, instance_type: str) -> ComputeTariff:
         of_type = [

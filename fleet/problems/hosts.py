@@ -3,9 +3,8 @@
 import math
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any
 
-from django.db.models import Count, F, OuterRef, Q, QuerySet, Subquery
+from django.db.models import Count, F, OuterRef, Q, Subquery
 from django.urls import reverse
 from django.utils import timezone
 
@@ -91,8 +90,7 @@ def agents_to_look_at() -> Iterator[Item]:
             reverse("admin:fleet_inboxitem_changelist"),
         )
     charged = Gpu.objects.in_fleet().filter(host__status=HostStatus.ATTACHED).order_by()
-    # An index alone tells that none repeats, which is nearly always so.
-    if _repeated(Gpu.objects.all()).exists() and (twin := _repeated(charged)[:1]):
+    if twin := charged.values("uuid").annotate(hosts=Count("id")).filter(hosts__gt=1)[:1]:
         names = charged.filter(uuid=twin[0]["uuid"]).values_list("host__name", flat=True)
         yield Item(
             "twins",
@@ -100,10 +98,6 @@ def agents_to_look_at() -> Iterator[Item]:
             "If one machine was enrolled twice, retire the older host, or it is charged twice.",
             reverse("hosts"),
         )
-
-
-def _repeated(gpus: QuerySet[Gpu]) -> QuerySet[Any]:
-    return gpus.order_by().values("uuid").annotate(hosts=Count("id")).filter(hosts__gt=1)
 
 
 def troubled_gpus() -> Iterator[Item]:

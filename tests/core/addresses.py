@@ -23,7 +23,7 @@ def _variants():
         "statement": [{"team": "Team 2.1"}],
         "api:statements": [{"team": "Team 2.1"}],
         "waste": [open_month],
-        "fleet": [{"q": "node-1"}, {"gpu_state": "idle"}, {"state": "all"}],
+        "fleet": [{"q": "node"}, {"gpu_state": "idle"}, {"state": "all"}],
         "runs": [{"q": "training"}, {"state": "ended"}, {"page": "last"}],
         "api:teams-list": [{"operated": "true"}],
         "api:gpus-list": [{"state": "idle"}],

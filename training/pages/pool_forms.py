@@ -44,6 +44,7 @@ class HostPoolForm(Form, forms.ModelForm[Pool]):
         offered = hosts_on_offer(self.instance).select_related("instance")
         hosts.queryset = offered.defer("latest", "instance__tags")
         hosts.label_from_instance = _describe
+        hosts.widget.choices = list(iter(hosts.choices))  # the page goes through them twice
 
 
 def _describe(host: Host) -> str:
