@@ -106,11 +106,11 @@ def summarise(days: Iterable[date], part: Q = _WHOLE) -> None:
     if not (days := sorted(days)):
         return
     closed = LedgerRow.objects.filter(part, day__in=days, accrues_from=None)
-    sums = closed.values_list(*DIMENSIONS).annotate(*map(Sum, AMOUNTS), Count("id"))
+    sums = closed.values_list(*DIMENSIONS).annotate(*(Sum(name) for name in AMOUNTS), Count("id"))
     DailySpend.objects.filter(part, day__in=days).delete()
     bulk.insert(DailySpend, (*DIMENSIONS, *_SUMMED), sums)
     for month in {month_of(day) for day in days}:
         daily = DailySpend.objects.filter(part, day__gte=month, day__lt=next_month(month))
-        sums = daily.values_list(*_BUT_DAY).annotate(*map(Sum, _SUMMED))
+        monthly = daily.values_list(*_BUT_DAY).annotate(*(Sum(name) for name in _SUMMED))
         MonthlySpend.objects.filter(part, day=month).delete()
-        bulk.insert(MonthlySpend, (*_BUT_DAY, *_SUMMED), sums, day=month)
+        bulk.insert(MonthlySpend, (*_BUT_DAY, *_SUMMED), monthly, day=month)

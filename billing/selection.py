@@ -189,7 +189,7 @@ class Selection(_FromTo):
         return between(self.first, self.end, self.now, undated=True, **self._reading(by))
 
     def totals(
-        self, *by: str, during: Period, also: Q | None = None, **how: bool
+        self, *by: str, during: Period, also: Q | None = None, **how: Any
     ) -> dict[tuple[Any, ...], Total]:
         return totals(during.first, during.end, self.now, **how, **self._reading(by, also))
 

@@ -185,7 +185,7 @@ def summaries(first: date, end: date, *, whole_months: bool = True) -> list[Quer
 
 
 class _Month(TruncMonth):
-    def as_sqlite(self, compiler: Any, connection: Any) -> Any:
+    def as_sqlite(self, compiler: Any, connection: Any, **context: Any) -> Any:
         """Django would call back into Python for each row."""
         sql, parameters = compiler.compile(self.lhs)
         return f"date({sql}, 'start of month')", parameters

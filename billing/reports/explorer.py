@@ -115,7 +115,7 @@ def explore(question: Question) -> Exploration:
 
 
 def _read(
-    question: Question, column: str, span: Period, **how: bool
+    question: Question, column: str, span: Period, **how: Any
 ) -> list[tuple[date, Any, Total]]:
     """Each line's first day within the span, its value in the column, and its total."""
     if column == "run" and question.is_summarised:

@@ -26,8 +26,8 @@ class Present:
         for pk, cards in self._cards.items():
             self._paid[pk, launched_for[pk]] += cards
         gpus = Gpu.objects.in_fleet().filter(host__status=HostStatus.ATTACHED).order_by()
-        for gpu_id, pk, idle in idleness.of_each(gpus, now):
-            if pk not in launched_for:
+        for gpu_id, instance_id, idle in idleness.of_each(gpus, now):
+            if (pk := instance_id or 0) not in launched_for:
                 continue  # it started between our two queries
             self.measured += idle is not None
             self._idle[pk, launched_for[pk]] += bool(idle)

@@ -31,11 +31,14 @@ class Reading(models.Func):
     def __init__(self, name: str) -> None:
         super().__init__("latest", name=name, output_field=models.Field())
 
-    def as_sqlite(self, *arguments: Any, **context: Any) -> Any:
-        return self.as_sql(*arguments, template="json_extract(%(expressions)s, '$.%(name)s')")
+    def as_sqlite(self, compiler: Any, connection: Any, **context: Any) -> Any:
+        template = "json_extract(%(expressions)s, '$.%(name)s')"
+        return self.as_sql(compiler, connection, template=template)
 
-    def as_postgresql(self, *arguments: Any, **context: Any) -> Any:
-        return self.as_sql(*arguments, template="(%(expressions)s ->> '%(name)s')::float8")
+    def as_postgresql(self, compiler: Any, connection: Any, **context: Any) -> Any:
+        return self.as_sql(
+            compiler, connection, template="(%(expressions)s ->> '%(name)s')::float8"
+        )
 
 
 class GpuQuerySet(models.QuerySet["Gpu"]):
