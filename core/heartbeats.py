@@ -15,10 +15,12 @@ def beat(name: str, now: datetime) -> Heartbeat:
     heartbeat, _ = Heartbeat.objects.get_or_create(
         name=name, defaults={"at": now, "resumed_at": now}
     )
+    changed = ["at"]  # and no more, because resuming cloud actions sets `resumed_at` too
     if now - heartbeat.at > STALE_AFTER:
         heartbeat.resumed_at = now
+        changed.append("resumed_at")
     heartbeat.at = now
-    heartbeat.save()
+    heartbeat.save(update_fields=changed)
     return heartbeat
 
 

@@ -2,3 +2,8 @@
 
 MOST_CHARACTERS = 1000
 MOST_ITEMS = 10_000
+
+
+def declared_length(header: str) -> int | None:
+    """What a Content-Length header says. Python refuses to read a number of thousands of digits."""
+    return int(header.lstrip("0")[:20] or 0) if header.isdecimal() else None

@@ -10,7 +10,7 @@ from django.utils.deprecation import MiddlewareMixin
 
 from billing.bills import deliveries
 from billing.usage_import import sheet
-from core.limits import MOST_CHARACTERS
+from core.limits import MOST_CHARACTERS, declared_length
 from core.pages.base import error_page
 from training import archives
 
@@ -57,8 +57,7 @@ class Middleware(MiddlewareMixin):
 
 
 def _body_problem(request: HttpRequest, route: str, is_page: bool) -> str | None:
-    declared = str(request.META.get("CONTENT_LENGTH", ""))
-    length = int(declared[:20]) if declared.isdecimal() else 0
+    length = declared_length(str(request.META.get("CONTENT_LENGTH", ""))) or 0
     if upload := UPLOADS.get(route):
         allowed = upload.most_bytes + (_NEAR_MISS_ON_A_PAGE if is_page else _AROUND_A_FILE)
         return upload.refusal if length > allowed else None

@@ -17,6 +17,7 @@ from django.core.exceptions import ValidationError
 from django.db import close_old_connections
 from django.http.request import split_domain_port, validate_host
 
+from core.limits import declared_length
 from fleet.models import Host, HostStatus
 from fleet.telemetry import inbox
 
@@ -119,12 +120,12 @@ def _credential(scope: Message) -> str:
     if scope["path"] != PATH or scope["method"] != "POST" or scope["query_string"]:
         return ""
     headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
-    length = headers.get(b"content-length", "")
+    length = declared_length(headers.get(b"content-length", ""))
     scheme, _, credential = headers.get(b"authorization", "").partition(" ")
     domain, _ = split_domain_port(headers.get(b"host", ""))
     plain = (
-        length.isdecimal()
-        and int(length[:20]) <= inbox.SMALL_BODY_BYTES
+        length is not None
+        and length <= inbox.SMALL_BODY_BYTES
         and b"transfer-encoding" not in headers
         and scheme.lower() == "bearer"
         and validate_host(domain, map(str, settings.ALLOWED_HOSTS))

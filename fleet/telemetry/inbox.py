@@ -8,6 +8,7 @@ from datetime import timedelta
 import msgspec
 from django.core.exceptions import ValidationError
 from django.db import InterfaceError, OperationalError, transaction
+from django.db.models import QuerySet
 from django.db.models.functions import Length
 from django.utils import timezone
 
@@ -60,18 +61,12 @@ def any_waiting() -> bool:
 
 def drain_batch() -> int:
     """Store one batch, and return how many rows it had."""
-    waiting = InboxItem.objects.filter(error="").order_by("id")
-    ids, size = [], 0
-    for item_id, length in waiting.values_list("id", Length("body"))[:_BATCH_ROWS]:
-        ids.append(item_id)
-        if (size := size + length) > _BATCH_BYTES:
-            break
-    if ids and _try_to_store(ids):
-        # One bad row must not block the rest.
-        for item_id in ids:
-            if error := _try_to_store([item_id]):
-                logger.error("Report %s was set aside", item_id, exc_info=error)
-                InboxItem.objects.filter(pk=item_id).update(error=repr(error)[:1000])
+    ids, error = _try_to_store(InboxItem.objects.filter(error=""))
+    # One bad row must not block the rest.
+    for item_id in ids if error else ():
+        if error := _try_to_store(InboxItem.objects.filter(pk=item_id))[1]:
+            logger.error("Report %s was set aside", item_id, exc_info=error)
+            InboxItem.objects.filter(pk=item_id).update(error=repr(error)[:1000])
     return len(ids)
 
 
@@ -80,24 +75,38 @@ def retry_set_aside(item: InboxItem) -> None:
     wake("fleet.ingest")
 
 
-def _try_to_store(ids: list[int]) -> Exception | None:
+def _try_to_store(waiting: QuerySet[InboxItem]) -> tuple[list[int], Exception | None]:
+    """Returns the ids of the rows that it took."""
+    ids: list[int] = []
     try:
-        _store(ids)
+        with transaction.atomic():
+            _store(ids := _take(waiting))
     except (OperationalError, InterfaceError):
         raise  # the database's trouble, not the report's
     except Exception as error:
-        return error
-    return None
+        if not ids:
+            raise
+        return ids, error
+    return ids, None
 
 
-@transaction.atomic
+def _take(waiting: QuerySet[InboxItem]) -> list[int]:
+    """The oldest that no other worker has."""
+    free = waiting.order_by("id").select_for_update(skip_locked=True)
+    ids, size = [], 0
+    for item_id, length in free.values_list("id", Length("body"))[:_BATCH_ROWS]:
+        ids.append(item_id)
+        if (size := size + length) > _BATCH_BYTES:
+            break
+    return ids
+
+
 def _store(ids: list[int]) -> None:
-    free = InboxItem.objects.filter(pk__in=ids).select_for_update(skip_locked=True)
-    items = bulk.values(free, ("id", "host_id", "body"))
+    items = InboxItem.objects.filter(pk__in=ids)
     reports: dict[int, list[Report]] = defaultdict(list)
-    for _, host_id, body in items:
+    for host_id, body in bulk.values(items, ("host_id", "body")):
         reports[host_id] += _decoder.decode(packing.unpack_body(body)).reports
     if reports:
         ingest.store(reports)
-        InboxItem.objects.filter(pk__in=[item[0] for item in items]).delete()
+        items.delete()
         live.publish("gpus")

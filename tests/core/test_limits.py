@@ -167,3 +167,9 @@ def test_a_search_may_be_as_long_as_the_limit_and_no_longer(pages, url):
 
 def test_too_many_parameters_are_refused_in_json(api):
     assert "1,000 parameters" in api.get(f"/api/v1/teams/?{'a=1&' * 1001}").json()["detail"]
+
+
+def test_leading_zeros_do_not_hide_a_bodys_length(api):
+    answer = api.post("/api/v1/teams/", CONTENT_LENGTH="0" * 30 + str(8 * MB))
+
+    assert answer.status_code == 413

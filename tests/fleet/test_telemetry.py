@@ -3,7 +3,7 @@ import zlib
 from datetime import timedelta
 
 import pytest
-from django.db import connection
+from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
@@ -223,3 +223,19 @@ def test_retention_reaches_every_host_however_many_pieces_that_takes(world, monk
 
     kept = SampleChunk.objects.values_list("first_ms", flat=True)
     assert list(kept) == [timezone.now().timestamp() * 1000] * 3
+
+
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.skipif(connection.vendor == "sqlite", reason="SQLite has one writer")
+def test_a_second_worker_takes_the_reports_after_those_that_the_first_has(world, monkeypatch):
+    monkeypatch.setattr(inbox, "_BATCH_ROWS", 1)
+    for agent in (world.enroll(name="first"), world.enroll(name="second")):
+        InboxItem.objects.create(
+            host=agent.host, body=json.dumps({"reports": [agent.build([1])]}).encode()
+        )
+
+    with transaction.atomic():
+        held = InboxItem.objects.select_for_update().earliest("id")
+        all_at_once(inbox.drain_batch, workers=1)
+
+    assert list(InboxItem.objects.all()) == [held]
