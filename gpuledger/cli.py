@@ -38,6 +38,8 @@ def _run() -> None:
             environment.default_to_address(address.host, address.port)
         if command == "demo":
             environment.isolate_demo()
+        if command == "backup" and not {"-h", "--help"} & set(sys.argv):
+            environment.require_keys()
         # Django would hide a bad setting behind "Unknown command".
         __import__(os.environ["DJANGO_SETTINGS_MODULE"])
     except ImproperlyConfigured as error:

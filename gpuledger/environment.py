@@ -15,6 +15,7 @@ from django.core.exceptions import ImproperlyConfigured
 LOOPBACK_NAMES = ["localhost", "127.0.0.1", "[::1]"]
 # Each key's variable, and its file in the data folder for when that is not set.
 KEY_FILES = {"GPULEDGER_SECRET_KEY": "secret_key", "GPULEDGER_RUN_SECRETS_KEY": "run_secrets_key"}
+keys_read: dict[Path, str] = {}
 _LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 
 
@@ -51,7 +52,18 @@ def secret_key(folder: Path, name: str = "secret_key") -> str:
         raise ImproperlyConfigured(f"Cannot use {path}: {error.strerror}.") from error
     if not key:
         raise ImproperlyConfigured(f"{path} is empty. Delete it, and a new key will be made.")
+    keys_read[path] = key
     return key
+
+
+def require_keys() -> None:
+    """Loading the settings would make new ones, which belong to no installation."""
+    for variable, name in KEY_FILES.items():
+        if not os.environ.get(variable) and not os.path.lexists(path := data_folder() / name):
+            raise ImproperlyConfigured(
+                f"There is no key at {path}, and {variable} is not set. "
+                "Give this command the server's GPULEDGER_HOME and keys."
+            )
 
 
 def url(name: str, schemes: Collection[str], example: str) -> SplitResult | None:

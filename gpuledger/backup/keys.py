@@ -10,7 +10,7 @@ from django.conf import settings
 from django.utils import timezone
 
 from gpuledger.backup.archive import BackupError, sync_folder
-from gpuledger.environment import KEY_FILES
+from gpuledger.environment import KEY_FILES, keys_read
 
 
 def in_use() -> dict[str, str]:
@@ -31,13 +31,18 @@ def _path(variable: str) -> Path:
 
 def have_changed() -> bool:
     """Since this process read them."""
-    in_files = {name: key for name, key in in_use().items() if not os.environ.get(name)}
-    return any(_path(name).read_text().strip() != key for name, key in in_files.items())
+    read = [path for path in map(_path, KEY_FILES) if path in keys_read]
+    return any(path.read_text().strip() != keys_read[path] for path in read)
 
 
 def check_usable(wanted: Mapping[str, str]) -> None:
     """The environment overrides the data folder, and only its owner can change it."""
     for variable, key in wanted.items():
+        if key != key.strip() and not os.environ.get(variable):
+            raise BackupError(
+                f"The backup's {variable} begins or ends with white space, which a key file "
+                "cannot keep. Set that variable just as the original had it."
+            )
         if (os.environ.get(variable) or key) != key:
             raise BackupError(
                 f"{variable} is set, and is not the backup's key. Give it the value that the "

@@ -80,7 +80,8 @@ def test_an_embedded_install_moves_to_postgresql_and_back_with_every_row_and_bot
         found = copy.contents()
         added = [found["core_auditentry"].pop(last_entry + n + 1) for n in range(restores + 1)]
         assert [entry["action"] for entry in added[:2]] == ["restored", "paused cloud actions"]
-        assert found["core_organisation"][1]["cloud_paused_at"]
+        # Even the second, whose backup was made during a pause, is paused from its restore.
+        assert found["core_organisation"][1]["cloud_paused_at"] >= added[-1]["at"]
         found["core_organisation"][1]["cloud_paused_at"] = None
         for name in expected:
             assert found[name] == expected[name], name
@@ -271,3 +272,10 @@ def test_a_key_in_the_environment_must_be_the_backups(original, sqlite, backup, 
             server.migrate()
     assert sqlite.keys()["secret_key"] == original.keys()["secret_key"]
     assert sqlite.keys()["run_secrets_key"] != original.keys()["run_secrets_key"]
+
+
+def test_a_key_that_a_file_would_change_must_come_from_the_environment(sqlite, backup, tmp_path):
+    odd = {"GPULEDGER_SECRET_KEY": "ends with a new line\n"}
+    other = rewritten(backup, tmp_path / "other.zip", keys=lambda keys: keys | odd)
+
+    assert "white space" in refusal(sqlite, other)

@@ -49,3 +49,10 @@ def test_a_command_that_cannot_run_says_why(running, arguments, advice):
 
 def test_the_version_is_the_products_own(empty):
     assert empty.run("--version").stdout == f"{__version__}\n"
+
+
+def test_a_backup_never_makes_up_the_keys_that_it_saves(empty):
+    refused = empty.run("backup", "backup.zip")
+
+    assert (refused.returncode, "There is no key at" in refused.stderr) == (1, True)
+    assert not list(empty.folder.rglob("*_key"))
