@@ -15,12 +15,12 @@ BY_SETTINGS = {"quotes", "allocation_plan"}
 def test_no_address_takes_more_queries_in_a_larger_company(sample, pages, api):
     # Twice, so that a closed month has changed, and its adjustments are read in both passes.
     large_company.build(gpus=8, months=3, runs=20)
-    large_company.build(gpus=16, months=3, runs=240)
+    large_company.build(gpus=40, months=3, runs=400)
     urls = {name: url for name, url in addresses.readable().items() if not re.search(SAME, name)}
     urls = {name: url for name, url in urls.items() if name not in BY_SETTINGS}
     few = addresses.count_queries(urls, pages, api)
 
-    large_company.build(gpus=32, months=3, runs=240)
+    large_company.build(gpus=64, months=3, runs=400)
     sample_data.build(2)
     many = addresses.count_queries({name: urls[name] for name in few}, pages, api)
 
