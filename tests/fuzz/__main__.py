@@ -38,7 +38,12 @@ def fuzz(database, schemathesis, flags):
                 *("--include-method-regex", "(?i)" + "|".join(methods), "--warnings", "off"),
                 *("--suppress-health-check", "all", "--generation-database", "none", *flags),
             ]
-            failed |= subprocess.call([schemathesis, *arguments], cwd=folder, env=env) != 0
+            ran = subprocess.run(
+                [schemathesis, *arguments], cwd=folder, env=env, stderr=subprocess.PIPE, text=True
+            )
+            print(ran.stderr, end="", file=sys.stderr)
+            # When its own thread dies, it skips what is left and still reports success.
+            failed |= ran.returncode != 0 or "Traceback" in ran.stderr
         assert server.api.get("profile/"), "It locked itself out, so little was tried."
         return failed or "Traceback" in server.log
 

@@ -5,13 +5,14 @@ import os
 import random
 
 import schemathesis
+from schemathesis.core.media_types import YAML_MEDIA_TYPES
 
 VALID_BODIES = json.loads(os.environ["VALID_BODIES"])
 # The first of each is the fuzzer's own, and changing it would lock the fuzzer out.
 OWN_FIRST_ROW = ("users", "api-tokens")
 
 
-@schemathesis.deserializer("application/yaml")
+@schemathesis.deserializer(*YAML_MEDIA_TYPES)
 def yaml_as_text(context, response):
     """Its own reader dies on a pool's manifest, which has several documents, and skips the rest."""
     return response.text
