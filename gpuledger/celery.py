@@ -82,6 +82,11 @@ _ROLL_CALL = {
 }
 
 
+def _kept(seconds_between: int) -> int:
+    """If frequent ticks expired sooner, a queue that lags would drop the meter's and no others."""
+    return max(seconds_between * 3, 30)
+
+
 class Scheduler(beat.Scheduler):
     """Keeps the schedule in memory, since a missed sweep needs no catching up."""
 
@@ -121,7 +126,7 @@ def make_app(*, set_as_current: bool = False) -> Celery:
             "CELERY_DB_REUSE_MAX": 1000,
             "beat_scheduler": "gpuledger.celery:Scheduler",
             "beat_schedule": {
-                task: {"task": task, "schedule": seconds, "options": {"expires": seconds * 3}}
+                task: {"task": task, "schedule": seconds, "options": {"expires": _kept(seconds)}}
                 for task, seconds in _SECONDS_BETWEEN.items()
             }
             | _ROLL_CALL,
