@@ -64,7 +64,7 @@ def mail_delays(
         )
         crosses_at[address] = second + ahead
     time.sleep(max(0, max(crosses_at.values()) - time.time()))
-    eventually(lambda: len(mailbox.arrivals) == crossings)
+    eventually(lambda: mailbox.arrivals.keys() >= crosses_at.keys())
     return [mailbox.arrivals[address] - at for address, at in crosses_at.items()]
 
 

@@ -6,7 +6,7 @@ The addresses come from the URL table. The server's workers run meanwhile, so th
 scheduler and the budget check compete with the pages. No agent runs, and the GPUs are marked as
 fresh. Each address is fetched 3 times, and 20 times if one of those took over 150 ms, unless all
 three missed the target. Exits 1 if a 95th percentile passes 300 ms, a query count grows with the
-fleet, or the fleet page stutters.
+fleet, the fleet page stutters, or a budget's mail takes over 10 s.
 """
 
 import argparse
@@ -24,11 +24,13 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "agent")]
 
+from benchmarks.alert_latency import MAIL_LIMIT_S, Mailbox, mail_delays  # noqa: E402
 from benchmarks.pages import smoothness  # noqa: E402
 from tests.support import server as support  # noqa: E402
 
@@ -37,6 +39,7 @@ TARGET_MS, QUICK_MS, FIRST_ROUNDS, ROUNDS = 300, 150, 3, 20
 # are fetched once and listed, and are not held to the target.
 EXPORTS = r"metrics|api:schema|(api:)?focus|statement|api:statements|api:explore\?.*by=run"
 MOST_VISITED = ("overview", "fleet", "spend", "budgets", "runs", "queue", "health", "waste")
+CROSSINGS = 4
 STORES = {"embedded": "SQLite", "production": "PostgreSQL"}
 
 
@@ -67,6 +70,7 @@ class Measured:
     exports_mib: float
     """The web process's peak resident memory: after the pages, and after the exports too."""
     fleet_page: smoothness.Smoothness
+    mail_delays: list[float]
 
     @property
     def pages(self) -> dict[str, Timing]:
@@ -123,11 +127,12 @@ def peak_mib(pid: int) -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
 
 
-def measure(server: support.Server, only: str) -> Measured:
+def measure(server: support.Server, mailbox: Mailbox, only: str) -> Measured:
     inside(server.env, "survey", path := server.folder / "survey.json", only)
     found = json.loads(path.read_text())
     headers = {True: {"Authorization": found["authorization"]}}
     headers[False] = {"Cookie": "=".join(found["cookie"])}
+    server.env["EMAIL_URL"] = mailbox.url
     server.start()
     timings, peaks = {}, []
     for exports in (False, True):
@@ -139,7 +144,10 @@ def measure(server: support.Server, only: str) -> Measured:
                     rounds += [fetch(*asked) for _ in range(ROUNDS - FIRST_ROUNDS)]
                 timings[name] = Timing([ms for ms, _ in rounds], queries, rounds[-1][1])
         peaks.append(peak_mib(server.web.popen.pid))
-    return Measured(timings, *peaks, smoothness.of_page(server.url, "/fleet/", found["cookie"]))
+    fleet_page = smoothness.of_page(server.url, "/fleet/", found["cookie"])
+    dollars_a_second = Decimal(server.api.get("spend/summary/")["burn_rate"]) / 3600
+    mails = mail_delays(server, mailbox, CROSSINGS, dollars_a_second)
+    return Measured(timings, *peaks, fleet_page, mails)
 
 
 def show_table(store: str, by_size: dict[int, Measured]) -> None:
@@ -175,6 +183,8 @@ def summary(store: str, by_size: dict[int, Measured]) -> Iterator[str]:
             "with the exports"
         )
         yield f"  Fleet page: {measured.fleet_page}"
+        delays = ", ".join(f"{seconds:.1f} s" for seconds in measured.mail_delays)
+        yield f"  From crossing a budget to the mail: {delays}"
 
 
 def misses(store: str, by_size: dict[int, Measured]) -> Iterator[str]:
@@ -186,6 +196,8 @@ def misses(store: str, by_size: dict[int, Measured]) -> Iterator[str]:
         for name, timing in measured.pages.items():
             if timing.high > TARGET_MS:
                 yield f"{store}, {gpus:,} GPUs: {name} takes {timing.high:.0f} ms"
+        if (slowest := max(measured.mail_delays)) > MAIL_LIMIT_S:
+            yield f"{store}, {gpus:,} GPUs: a budget's mail takes {slowest:.0f} s"
         if not measured.fleet_page.is_smooth:
             yield f"{store}, {gpus:,} GPUs: the fleet page stutters"
 
@@ -204,8 +216,8 @@ def main() -> int:
             for gpus in sorted(asked.gpus):
                 if mode == "production" and not asked.keep:
                     stack.callback(support._drop_database, database_of(kept, gpus))
-                with installation(mode, gpus, kept) as server:
-                    by_size[gpus] = measure(server, asked.only)
+                with installation(mode, gpus, kept) as server, Mailbox() as mailbox:
+                    by_size[gpus] = measure(server, mailbox, asked.only)
             show_table(STORES[mode], by_size)
     print("", *(line for result in results.items() for line in summary(*result)), sep="\n")
     missed = [line for result in results.items() for line in misses(*result)]

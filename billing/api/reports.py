@@ -175,7 +175,7 @@ class Statements(_Report):
     @extend_schema(parameters=[MONTH, _TEAM, _DOWNLOAD], responses=ChargebackSerializer)
     def get(self, request: Request) -> HttpResponseBase:
         month, team = month_or_this(request.GET.get("month")), request.GET.get("team", "").strip()
-        chargeback = statements.to_show(month, timezone.now(), team)
+        chargeback = statements.to_show(month, timezone.now(), team, afresh=True)
         if kind := request.GET.get("download"):
             return statements.download(kind, chargeback)
         return Response(ChargebackSerializer(chargeback).data)

@@ -29,7 +29,8 @@ _MOST_SUMS = 7
 
 def _asked_for(request: Request) -> Chargeback:
     month = month_or_this(request.GET.get("month"))
-    return statements.to_show(month, timezone.now(), request.GET.get("team", "").strip())
+    team, to_keep = request.GET.get("team", "").strip(), bool(request.GET.get("download"))
+    return statements.to_show(month, timezone.now(), team, afresh=to_keep)
 
 
 def _shared(chargeback: Chargeback) -> dict[str, Any]:

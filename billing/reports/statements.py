@@ -116,10 +116,13 @@ class Chargeback(_Lines):
 _recent = Reused[Chargeback](lambda whole: len(whole.lines) > _MANY_LINES)
 
 
-def to_show(month: date, now: datetime, team: str = "") -> Chargeback:
-    """In a large fleet, an open month's may be up to half a minute old, as its `as_of` says."""
-    closed = tuple(ClosedMonth.objects.values_list("month", "closed_at"))
-    whole = _recent.get((month, closed), now, lambda: of_month(month, now))
+def to_show(month: date, now: datetime, team: str = "", *, afresh: bool) -> Chargeback:
+    """Unless read `afresh`, a large fleet's may be half a minute old, as its `as_of` says."""
+    if afresh:
+        whole = of_month(month, now)
+    else:
+        closed = tuple(ClosedMonth.objects.values_list("month", "closed_at"))
+        whole = _recent.get((month, closed), now, lambda: of_month(month, now))
     return whole.only(team) if team else whole
 
 

@@ -18,6 +18,7 @@ from billing.reports.cents import CENT, nearest, share_out
 from billing.reports.charging import Charge, Item, outstanding
 from core import teams
 from core.models import AuditEntry, Team
+from core.reuse import Reused
 from tests.support.reports import AWKWARD, csv_rows, enter, post_bill, workbook
 from tests.support.threads import all_at_once
 
@@ -232,3 +233,16 @@ def test_downloads_sum_to_the_cent_and_keep_text_as_text_and_numbers_as_numbers(
     name = "statement-2026-11-hyperlinkxuni.csv"
     assert one["Content-Disposition"] == f'attachment; filename="{name}"'
     assert "<b>" not in pages.get("/spend/statements/print/").text
+
+
+def test_a_large_fleets_page_may_be_reused_but_no_download_or_api_answer_is(
+    api, pages, clock, monkeypatch
+):
+    monkeypatch.setattr(statements, "_recent", Reused(lambda whole: True))
+    enter("2026-11-02", "5")
+    assert pages.get("/spend/statements/").context["chargeback"].total == 5
+    enter("2026-11-03", "2")
+
+    assert pages.get("/spend/statements/").context["chargeback"].total == 5
+    assert "7.00" in pages.get("/spend/statements/?download=csv").getvalue().decode()
+    assert api.get("/api/v1/statements/").json()["total"] == "7.00"
