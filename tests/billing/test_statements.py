@@ -245,4 +245,4 @@ def test_a_large_fleets_page_may_be_reused_but_no_download_or_api_answer_is(
 
     assert pages.get("/spend/statements/").context["chargeback"].total == 5
     assert "7.00" in pages.get("/spend/statements/?download=csv").getvalue().decode()
-    assert api.get("/api/v1/statements/").json()["total"] == "7.00"
+    assert api.get("/api/v1/spend/statements/").json()["total"] == "7.00"
