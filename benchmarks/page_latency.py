@@ -118,7 +118,9 @@ def fetch(port: int, url: str, headers: dict[str, str]) -> tuple[float, int]:
         link.request("GET", url, headers=headers)
         response = link.getresponse()
         size = len(response.read())
-        assert response.status == 200, f"{url} answered {response.status}"
+        # The admin site leads home from a row that a worker has since dealt with and deleted.
+        gone = url.startswith("/admin/") and response.getheader("Location") == "/admin/"
+        assert response.status == 200 or gone, f"{url} answered {response.status}"
         return 1000 * (time.perf_counter() - began), size
 
 
