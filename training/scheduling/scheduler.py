@@ -7,7 +7,7 @@ in the other order.
 import logging
 import time
 from collections.abc import Callable
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 
 from django.db import InterfaceError, OperationalError, transaction
@@ -16,8 +16,9 @@ from django.utils import timezone
 from training import lifecycle
 from training.models import Run, RunState
 from training.planning.planner import Planner
-from training.scheduling import machines, queue, watching
-from training.scheduling.turns import LATER, SOON, Turns
+from training.scheduling import machines, pace, queue, watching
+from training.scheduling.pace import LATER, SOON
+from training.scheduling.turns import Turns
 
 logger = logging.getLogger(__name__)
 
@@ -28,14 +29,16 @@ _WATCH_FOR_S = 1.0
 def run_once() -> bool:
     """Returns whether there is more to do at once."""
     until = time.monotonic() + _WATCH_FOR_S
+    if (routine := pace.routine()) > LATER:
+        pace.hasten_troubled(timezone.now())
     due = Run.objects.filter(due_at__lte=timezone.now(), waiting_since=None).order_by("due_at")
     left = list(due.values_list("pk", flat=True))
     while left and time.monotonic() < until:
         run_id = left.pop(0)
-        _guarded(run_id, partial(_advance, run_id))
+        _guarded(run_id, partial(_advance, run_id, routine))
     planner = Planner(timezone.now())
     if waiting := queue.waiting(planner):
-        turns = Turns(queue.board(planner), planner)
+        turns = Turns(queue.board(planner), planner, routine)
         for run, entry in waiting:
             _guarded(run.pk, partial(turns.take, run, entry))
     return bool(left)
@@ -52,24 +55,24 @@ def _guarded(run_id: int, step: Callable[[], None]) -> None:
         Run.objects.filter(pk=run_id).update(due_at=timezone.now() + LATER)
 
 
-def _advance(run_id: int) -> None:
+def _advance(run_id: int, routine: timedelta) -> None:
     with transaction.atomic():
         run, now = lifecycle.lock(run_id), timezone.now()
         if attempt := run.attempts.filter(ended_at=None).first():
             watching.watch(run, attempt, now)
         if not run.waiting_since:
-            run.due_at = _next_look(run, now)
+            run.due_at = _next_look(run, now, routine)
             run.save(update_fields=["due_at"])
     if not machines.all_gone(run):
         with transaction.atomic():
             machines.release(lifecycle.lock(run_id), timezone.now())
 
 
-def _next_look(run: Run, now: datetime) -> datetime | None:
+def _next_look(run: Run, now: datetime, routine: timedelta) -> datetime | None:
     if run.ended:
         return None if machines.all_gone(run) else now + SOON * 2
     # Agents wake us for whatever they see first.
     calm = run.state == RunState.RUNNING and not run.attempts.filter(
         ended_at=None, jobs__ended_at__isnull=False
     )
-    return min(now + LATER, run.deadline or now + LATER) if calm else now + SOON
+    return min(now + routine, run.deadline or now + routine) if calm else now + SOON

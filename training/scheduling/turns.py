@@ -15,11 +15,11 @@ from training.planning.offers import Stock
 from training.planning.planner import Planner
 from training.planning.rules import Fit
 from training.scheduling import caps, machines, placing, quotas, watching
+from training.scheduling.pace import LATER, SOON
 from training.scheduling.queueing import Board, Decision, Entry
 
 logger = logging.getLogger(__name__)
 
-SOON, LATER = timedelta(seconds=2), timedelta(seconds=10)
 # The GPUs that an attempt has just left look busy until their next report.
 _LAUNCH_AFTER = timedelta(seconds=20)
 _WHILE_POSTPONED = timedelta(minutes=2)
@@ -30,8 +30,8 @@ _PATIENCE_WITH_A_POOL = timedelta(minutes=5)
 class Turns:
     """For one pass, in the queue's order."""
 
-    def __init__(self, board: Board, planner: Planner) -> None:
-        self.board, self.planner = board, planner
+    def __init__(self, board: Board, planner: Planner, routine: timedelta = LATER) -> None:
+        self.board, self.planner, self._routine = board, planner, routine
 
     def take(self, run: Run, entry: Entry) -> None:
         now = timezone.now()
@@ -93,7 +93,7 @@ class Turns:
             if run.is_fresh:
                 state = RunState.LAUNCHING if coming else RunState.QUEUED
             lifecycle.move(run, state, reason)
-            pause = SOON if coming or decision.clearing else LATER
+            pause = SOON if coming or decision.clearing else self._routine
             run.due_at = max(now + pause, min(entry.postponed_until or now, now + _WHILE_POSTPONED))
             # Waiting by choice is no reason to tell its owner that it has waited long.
             run.waiting_since = now if entry.postponed else run.waiting_since

@@ -1,0 +1,31 @@
+"""How often runs with no news are looked at. The more runs there are, the less often."""
+
+from datetime import datetime, timedelta
+
+from django.db.models import Q
+
+from fleet.models import InstanceState, Interruption
+from training.models import Job, Run, RunState
+from training.models.runs import ENDED_STATES
+
+SOON, LATER = timedelta(seconds=2), timedelta(seconds=10)
+_FOR_EACH_RUN = timedelta(seconds=0.1)
+
+
+def routine() -> timedelta:
+    live = Run.objects.filter(state__in=set(RunState.values) - set(ENDED_STATES))
+    return max(LATER, live.count() * _FOR_EACH_RUN)
+
+
+def hasten_troubled(now: datetime) -> None:
+    """So that a machine's trouble does not wait for a routine look."""
+    trouble = (
+        Q(host__instance__in=Interruption.objects.filter(deadline__gt=now).values("instance"))
+        | ~Q(host__instance__state__in=(InstanceState.RUNNING, InstanceState.UNKNOWN))
+        | Q(host__instance__asked_to__gt="")
+        | Q(allocations__gpu__health__gt="")
+        | Q(allocations__ended_at__isnull=False)
+    )
+    jobs = Job.objects.filter(trouble, ended_at=None, fault="")
+    for run_id in set(jobs.values_list("attempt__run", flat=True)):
+        Run.objects.filter(pk=run_id, due_at__gt=now).update(due_at=now)
