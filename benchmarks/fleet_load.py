@@ -146,7 +146,7 @@ def main() -> int:
         "--speeds",
         nargs="*",
         type=float,
-        default=[2, 3, 4, 5, 6, 8, 10],
+        default=[2, 2.5, 3, 3.5, 4, 5, 6, 8],
         help="samples of each GPU a second, tried in turn to find the ceiling",
     )
     parser.add_argument("--alone", action="store_true", help="leave out the other stores")
