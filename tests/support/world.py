@@ -139,7 +139,8 @@ class Agent:
         self.request = {"install_secret": secrets.token_hex(16), "name": name, "cloud": cloud}
         answer = bearer(token).post("/api/v1/agent/enroll/", self.request)
         assert answer.status_code == 201, answer.content
-        self.client, self.host_id = bearer(answer.json()["credential"]), answer.json()["host_id"]
+        self.credential, self.host_id = answer.json()["credential"], answer.json()["host_id"]
+        self.client = bearer(self.credential)
 
     @property
     def host(self):

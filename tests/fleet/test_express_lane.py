@@ -1,0 +1,108 @@
+import asyncio
+import json
+
+import pytest
+from django.db import OperationalError, connections
+
+from fleet.models import InboxItem
+from fleet.telemetry import express, inbox
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+class Lane:
+    """In front of an ordinary view that answers 418, and keeps the bodies that reach it."""
+
+    def __init__(self):
+        self.passed_on = []
+        self._lane = express.ExpressLane(self._ordinary)
+
+    async def _ordinary(self, scope, receive, send):
+        body, message = b"", {"more_body": True}
+        while message.get("more_body"):
+            body += (message := await receive())["body"]
+        self.passed_on.append(body)
+        await send({"status": 418})
+
+    async def _post(self, credential, body, *, leaves=False, host="testserver"):
+        headers = {"host": host, "authorization": f"Bearer {credential}"}
+        headers["content-length"] = str(len(body))
+        scope = {"path": express.PATH, "method": "POST", "query_string": b""}
+        scope["headers"] = [(name.encode(), value.encode()) for name, value in headers.items()]
+        first = {"type": "http.request", "body": body[:10], "more_body": True}
+        last = {"type": "http.disconnect" if leaves else "http.request", "body": body[10:]}
+        incoming, outgoing = asyncio.Queue(), asyncio.Queue()
+        for message in (first, last):
+            incoming.put_nowait(message)
+        await self._lane(scope, incoming.get, outgoing.put)
+        return None if outgoing.empty() else outgoing.get_nowait()["status"]
+
+    def post(self, *requests, **how):
+        """All at once. Returns their statuses."""
+
+        async def together():
+            return await asyncio.gather(*(self._post(*request, **how) for request in requests))
+
+        try:
+            return asyncio.run(together())
+        finally:
+            self._lane._thread.submit(connections.close_all).result()
+
+
+@pytest.fixture
+def lane(monkeypatch):
+    monkeypatch.setattr(inbox, "wake", lambda task: None)
+    return Lane()
+
+
+def request_of(agent, utilization=42):
+    return agent.credential, json.dumps({"reports": [agent.build([utilization])]}).encode()
+
+
+def test_reports_that_arrive_together_are_each_stored_for_their_own_host(world, lane):
+    agents = {percent: world.enroll(f"node-{percent}") for percent in (10, 20, 30)}
+
+    statuses = lane.post(*(request_of(agent, percent) for percent, agent in agents.items()))
+
+    assert (statuses, InboxItem.objects.count(), lane.passed_on) == ([202] * 3, 3, [])
+    world.meter()
+    assert [agent.gpus[0].latest["utilization"] for agent in agents.values()] == [10, 20, 30]
+
+
+def test_what_it_will_not_take_goes_on_whole_and_holds_up_no_other(world, lane):
+    good, retired = world.enroll("good"), world.enroll("retired")
+    world.post(f"hosts/{retired.host_id}/retire")
+    credential, body = request_of(good)
+    refused = [
+        request_of(retired),
+        ("glh_unknown", body),
+        (credential, b'{"reports": [{"times": []}]}'),
+        (credential, body + b" " * inbox.SMALL_BODY_BYTES),
+    ]
+
+    statuses = lane.post(*refused, (credential, body))
+
+    assert statuses == [418, 418, 418, 418, 202]
+    assert sorted(lane.passed_on) == sorted(body for _, body in refused)
+    assert list(InboxItem.objects.values_list("host", flat=True)) == [good.host_id]
+
+
+def test_a_request_for_another_host_name_is_left_to_the_ordinary_view(world, lane, settings):
+    request, settings.ALLOWED_HOSTS = request_of(world.enroll()), ["ledger.example.com"]
+
+    assert lane.post(request, host="elsewhere.example.com") == [418]
+
+
+def test_nothing_is_acknowledged_when_the_commit_fails(world, lane, monkeypatch):
+    def fail(*arguments):
+        raise OperationalError("disk full")
+
+    request = request_of(world.enroll())
+    monkeypatch.setattr(inbox.bulk, "insert", fail)
+
+    assert (lane.post(request, request), lane.passed_on) == ([418, 418], [request[1]] * 2)
+
+
+def test_half_a_report_from_a_sender_that_has_gone_is_dropped(world, lane):
+    assert lane.post(request_of(world.enroll()), leaves=True) == [None]
+    assert (InboxItem.objects.count(), lane.passed_on) == (0, [])
