@@ -25,9 +25,12 @@ def wake(task: str, *args: Any) -> None:
     transaction.on_commit(send)
 
 
-def awake(task: str, *args: Any) -> None:
-    """A task calls this first, so that work arriving from now on wakes it again."""
-    cache.delete(_key(task, args))
+def awake(task: str, *args: Any) -> bool:
+    """A task calls this first, so that work arriving from now on wakes it again.
+
+    Returns whether it was woken just now. If not, this is its regular sweep.
+    """
+    return cache.delete(_key(task, args))
 
 
 def _key(task: str, args: tuple[Any, ...]) -> str:

@@ -10,7 +10,7 @@ from core import live, pause
 from core.periods import from_seconds
 from core.wakeups import wake
 from fleet.models import Host, HostStatus
-from training import lifecycle, logs, progress, secrets
+from training import lifecycle, logs, polling, progress, secrets
 from training.models import Job, Outcome, Run, Runner
 from training.planning import planner
 from training.protocol import JobStatus, Order, Orders, Poll, Spec, Stream
@@ -47,7 +47,7 @@ def answer(host: Host, poll: Poll) -> Orders:
         _note_superseded(host, list(reported))
     # Last, so that nobody takes it for stalled between hearing the host and storing its steps.
     _hear(host, poll.address, now)
-    return Orders(orders)
+    return Orders(orders, polling.rest_seconds(now))
 
 
 def _are_expected(host: Host, reported: list[JobStatus]) -> bool:

@@ -106,8 +106,10 @@ class Order(Struct):
     """Given until the agent has reported the job."""
 
 
-class Orders(Struct):
+class Orders(Struct, omit_defaults=True):
     jobs: list[Order]
+    rest_seconds: float = 0
+    """In a large fleet, the least time until the next poll that has no news."""
 
 
 class Event(Struct):

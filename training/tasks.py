@@ -4,13 +4,13 @@ from core import pause
 from core.wakeups import awake, wake
 from training import uploads
 from training.pools import tending
-from training.scheduling import scheduler
+from training.scheduling import pace, scheduler
 
 
 @shared_task(name="training.schedule")
 def schedule() -> None:
-    awake("training.schedule")
-    if not pause.is_on() and scheduler.run_once():
+    woken = awake("training.schedule")
+    if not pause.is_on() and scheduler.run_once(with_queue=woken or pace.queue_is_due()):
         wake("training.schedule")
 
 

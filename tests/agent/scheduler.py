@@ -130,7 +130,7 @@ class Job:
 
 class Scheduler:
     def __init__(self, server, folder):
-        self.jobs, self.polls = {}, []
+        self.jobs, self.polls, self.rest_seconds = {}, [], 0
         self._server, self._folder = server, folder
         self._lock = threading.Lock()
         server.about_jobs = self._answer
@@ -169,5 +169,5 @@ class Scheduler:
                 self._server.violations.append(repr(error))
             self.polls.append(poll)
             jobs = [job for job in self.jobs.values() if job.address in (None, poll.address)]
-            orders = protocol.Orders([job.order() for job in jobs if job.listed])
-        return 200, msgspec.json.encode(orders)
+            orders = [job.order() for job in jobs if job.listed]
+        return 200, msgspec.json.encode(protocol.Orders(orders, self.rest_seconds))

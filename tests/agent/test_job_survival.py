@@ -57,6 +57,22 @@ def test_only_valid_orders_can_end_a_job_and_a_stuck_poll_delays_no_report(
     assert job.output[-1] == "done"
 
 
+def test_told_to_rest_it_polls_only_with_news(scheduler, runner, server):
+    job = scheduler.add(python("ready(); wait()"))
+    runner()
+    job.ready()
+    scheduler.rest_seconds = 60
+    server.next_report()
+    polls = len(scheduler.polls)
+    for _ in range(5):  # it is set to poll as often as it reports
+        server.next_report()
+    assert len(scheduler.polls) <= polls + 1
+
+    job.release()
+
+    assert job.ending() == ("succeeded", 0)
+
+
 def test_a_job_never_starts_twice(scheduler, runner, tmp_path):
     job = scheduler.add(f"echo once >> {tmp_path}/starts")
     agent = runner()

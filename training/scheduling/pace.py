@@ -2,9 +2,12 @@
 
 from datetime import datetime, timedelta
 
+from django.core.cache import cache
 from django.db.models import Q
+from django.utils import timezone
 
 from fleet.models import InstanceState, Interruption
+from training import polling
 from training.models import Job, Run, RunState
 from training.models.runs import ENDED_STATES
 
@@ -15,6 +18,12 @@ _FOR_EACH_RUN = timedelta(seconds=0.1)
 def routine() -> timedelta:
     live = Run.objects.filter(state__in=set(RunState.values) - set(ENDED_STATES))
     return max(LATER, live.count() * _FOR_EACH_RUN)
+
+
+def queue_is_due() -> bool:
+    """A pass over the queue reads every GPU. With no news, one for each round of polls will do."""
+    rest = polling.rest_seconds(timezone.now())
+    return not rest or cache.add("training.queue_passed", True, rest)
 
 
 def hasten_troubled(now: datetime) -> None:

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 _WATCH_FOR_S = 1.0
 
 
-def run_once() -> bool:
+def run_once(*, with_queue: bool = True) -> bool:
     """Returns whether there is more to do at once."""
     until = time.monotonic() + _WATCH_FOR_S
     if (routine := pace.routine()) > LATER:
@@ -37,7 +37,7 @@ def run_once() -> bool:
         run_id = left.pop(0)
         _guarded(run_id, partial(_advance, run_id, routine))
     planner = Planner(timezone.now())
-    if waiting := queue.waiting(planner):
+    if with_queue and (waiting := queue.waiting(planner)):
         turns = Turns(queue.board(planner), planner, routine)
         for run, entry in waiting:
             _guarded(run.pk, partial(turns.take, run, entry))

@@ -11,6 +11,7 @@ from gpuledger_agent.runs.job import STREAMS
 from gpuledger_agent.transport import Reply
 
 JOB_ID = re.compile(r"[0-9a-f]{32}")
+LONGEST_REST = 60.0
 
 
 class Order(NamedTuple):
@@ -31,6 +32,12 @@ def parse(reply: Reply) -> dict[str, Order]:
         return {job["id"]: _order(job, reply.answered / 1000) for job in jobs}
     except (LookupError, TypeError, ValueError, OverflowError):
         raise Unavailable(f"{reply.url} answered with something other than orders.") from None
+
+
+def rest_asked(reply: Reply) -> float:
+    """The server of a large fleet asks for more time between polls."""
+    seconds = (reply.json or {}).get("rest_seconds")
+    return min(seconds, LONGEST_REST) if isinstance(seconds, (int, float)) and seconds > 0 else 0
 
 
 def _order(job: Json, now: float) -> Order:

@@ -58,7 +58,8 @@ class Poller(Loop):
         statuses, behind = self.jobs.statuses()
         poll = {"time": now_ms(), "address": limits.address(self._address), "jobs": statuses}
         try:
-            wanted = orders.parse(self._session.poll(json.dumps(poll).encode()))
+            reply = self._session.poll(json.dumps(poll).encode())
+            wanted = orders.parse(reply)
         except Unavailable as error:
             return self._back_off(error)
         if self._logged:
@@ -67,7 +68,8 @@ class Poller(Loop):
         self._mark_needed()
         if self.jobs.obey(wanted, self._address, behind=behind):
             return BACKLOG_EVERY
-        return min(BUSY_EVERY if self.jobs else IDLE_EVERY, self._config.send_every)
+        own_pace = min(BUSY_EVERY if self.jobs else IDLE_EVERY, self._config.send_every)
+        return max(own_pace, orders.rest_asked(reply))
 
     def _back_off(self, error: Unavailable) -> float:
         if str(error) != self._logged:

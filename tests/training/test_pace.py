@@ -1,0 +1,64 @@
+"""What is done less often as a fleet grows, and what must not wait even then."""
+
+from datetime import timedelta
+
+import pytest
+from django.core.cache import cache
+from django.utils import timezone
+
+from core.reuse import Reused
+from fleet.models import Gpu
+from training import polling, tasks
+from training.models import Run
+from training.scheduling import pace, scheduler
+
+
+@pytest.mark.parametrize(
+    ("polls_a_second", "lost_after", "rest"),
+    [(50, 120, None), (0.5, 120, 4), (0.01, 120, 15), (0.01, 20, 5)],
+)
+def test_the_more_agents_ask_for_jobs_the_longer_each_is_told_to_rest(
+    runs, monkeypatch, settings, polls_a_second, lost_after, rest
+):
+    box, _ = runs.host("box"), runs.host("other")
+    monkeypatch.setattr(polling, "_POLLS_A_SECOND", polls_a_second)
+    monkeypatch.setattr(polling, "_rest", Reused(bool))
+    settings.GPULEDGER_LOST_AFTER = timedelta(seconds=lost_after)
+
+    assert box.send().json().get("rest_seconds") == rest
+
+
+def test_in_a_large_fleet_the_queue_waits_for_its_turn_or_for_news(runs, world, monkeypatch):
+    runs.host(gpus=3)
+    monkeypatch.setattr(polling, "rest_seconds", lambda now: 15)
+    cache.clear()
+    tasks.schedule()
+    run = runs.submit()
+
+    tasks.schedule()
+    assert runs.state(run) == "queued"
+    world.wait(seconds=16)
+    tasks.schedule()
+    assert runs.state(run) == "starting"
+
+    other = runs.submit(name="other")
+    monkeypatch.setattr(tasks, "awake", lambda task: True)
+    tasks.schedule()
+    assert runs.state(other) == "starting"
+
+
+def test_among_many_runs_a_calm_one_waits_for_its_look_and_a_troubled_one_does_not(
+    runs, world, monkeypatch
+):
+    monkeypatch.setattr(pace, "_FOR_EACH_RUN", timedelta(minutes=1))
+    box, _ = runs.host("box"), runs.host("other")
+    troubled, calm = runs.start(name="troubled"), runs.start(name="calm")
+    runs.work(20)
+    due_at = Run.objects.get(pk=calm.pk).due_at
+    assert due_at > timezone.now() + timedelta(minutes=1)
+
+    Gpu.objects.filter(host=box.agent.host).update(health="failed", health_since=timezone.now())
+    scheduler.run_once()
+
+    assert Run.objects.get(pk=calm.pk).due_at == due_at
+    assert troubled.attempts.get().want != "run"
