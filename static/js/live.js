@@ -14,21 +14,28 @@
   let updatedAt = new Date(), fetchFailed = false, socketLost = false;
   let timer, inFlight, wanted = false, notBefore = 0;
 
+  const sameKind = (a, b) => a.className === b.className || a.classList[0] === b.classList[0];
+  const alike = (a, b) => a.nodeName === b.nodeName && a.id === b.id && sameKind(a, b);
+
   function patch(old, fresh) {
+    if (old.isEqualNode(fresh)) return;
     if (old.nodeType !== Node.ELEMENT_NODE) {
-      if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
+      old.nodeValue = fresh.nodeValue;
       return;
     }
-    if (old.dataset?.chart && fresh.dataset.chart) {
+    if (old.getAttribute("data-chart") && fresh.getAttribute("data-chart")) {
       old.dataset.chart = fresh.dataset.chart; // Plotly owns the rest of it
       return;
     }
-    for (const { name } of [...old.attributes]) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
-    for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+    for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+    for (const name of fresh.getAttributeNames()) {
+      const value = fresh.getAttribute(name);
+      if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+    }
 
-    const alike = (a, b) => a.nodeName === b.nodeName && a.id === b.id && a.classList?.[0] === b.classList?.[0];
     let next = old.firstChild;
-    for (const child of [...fresh.childNodes]) {
+    for (let child = fresh.firstChild, following; child; child = following) {
+      following = child.nextSibling;
       let match = next;
       // Elements are looked for further on, so that one added or removed disturbs no other.
       while (match && !alike(match, child)) match = child.nodeType === Node.ELEMENT_NODE ? match.nextSibling : null;
@@ -74,6 +81,8 @@
       if (response.redirected || (response.status >= 400 && response.status < 500)) return location.reload();
       if (!response.ok) throw new Error(response.statusText);
       const page = new DOMParser().parseFromString(await response.text(), "text/html");
+      await new Promise((resume) => setTimeout(resume)); // lets a frame in, on a large page
+      mine.signal.throwIfAborted();
       keepingFocus(() => {
         for (const region of regions()) {
           const fresh = page.getElementById(region.id);
