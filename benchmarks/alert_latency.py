@@ -7,8 +7,6 @@ find them. Exits 1 if a mail takes longer than the 10 seconds that are promised.
 """
 
 import argparse
-import contextlib
-import io
 import random
 import statistics
 import sys
@@ -83,7 +81,6 @@ def websocket_delays(server: Server, host: Reporter) -> list[float]:
 
 def measure(mode: str, crossings: int) -> tuple[list[float], list[float]]:
     with (
-        contextlib.redirect_stdout(io.StringIO()),
         tempfile.TemporaryDirectory() as folder,
         Mailbox() as mailbox,
         Server(Path(folder), mode, env={"EMAIL_URL": mailbox.url}) as server,

@@ -40,6 +40,8 @@ TARGET_MS, QUICK_MS, FIRST_ROUNDS, ROUNDS = 300, 150, 3, 20
 EXPORTS = r"metrics|api:schema|(api:)?focus|statement|api:statements|api:explore\?.*by=run"
 MOST_VISITED = ("overview", "fleet", "spend", "budgets", "runs", "queue", "health", "waste")
 CROSSINGS = 4
+# Everything is overdue in a database that was built earlier, and the workers first catch up.
+SETTLING_S = 30
 STORES = {"embedded": "SQLite", "production": "PostgreSQL"}
 
 
@@ -136,6 +138,7 @@ def measure(server: support.Server, mailbox: Mailbox, only: str) -> Measured:
     headers[False] = {"Cookie": "=".join(found["cookie"])}
     server.env["EMAIL_URL"] = mailbox.url
     server.start()
+    time.sleep(SETTLING_S)
     timings, peaks = {}, []
     for exports in (False, True):
         for name, url, takes_a_token, queries in found["addresses"]:

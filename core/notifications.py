@@ -19,7 +19,8 @@ _MOST_IN_A_MAIL = 25
 
 
 def notify_new_problems() -> None:
-    items = {item.key: item for item in attention.items() if item.notify_after is not None}
+    attention.keep(found := attention.items())
+    items = {item.key: item for item in found if item.notify_after is not None}
     with transaction.atomic():
         locks.hold_until_commit("problems")
         now = timezone.now()

@@ -3,7 +3,8 @@
 import errno
 import logging
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import sleep
 
 from django.db import DatabaseError, InterfaceError, OperationalError, connection
@@ -47,6 +48,16 @@ def _is_outage(error: BaseException) -> bool:
     if isinstance(error, OSError):
         return error.errno in _DISK_FULL
     return any(f"{c.__module__}.{c.__name__}" in _REDIS_ERRORS for c in type(error).__mro__)
+
+
+@contextmanager
+def suppressed() -> Iterator[None]:
+    """For what can be done without, such as the cache. A bug is still raised."""
+    try:
+        yield
+    except Exception as error:
+        if not behind(error):
+            raise
 
 
 def outlast(write: Callable[[], object]) -> None:

@@ -13,6 +13,7 @@ from core import attention
 from core.access import Can
 from core.pages.base import Request, requires
 from core.periods import month_of, previous_month
+from core.reuse import Reused
 from fleet.health import summary
 from fleet.models import CloudAccount, Host, Instance, InstanceState
 from fleet.pages import tiles
@@ -20,6 +21,9 @@ from training.pages import listing
 
 _MACHINES_SHOWN = 36
 _RUNS_SHOWN = 5
+_MANY_GPUS = 2000
+
+_health = Reused[summary.Summary](lambda health: sum(health.counts.values()) > _MANY_GPUS)
 
 
 @requires(Can.READ)
@@ -32,7 +36,8 @@ def overview(request: Request) -> HttpResponse:
     standings = budgets.standings(month, now, spent=spent, outlook=outlook)
     standing = budgets.organisation_standing(standings)
     ahead = standing.ahead if standing else outlook.forecast({}, spent.total.micros)
-    health = summary.summarise(now)
+    health = _health.get(None, now, lambda: summary.summarise(now))
+    counts = tiles.counts(health.counts)
     running = Instance.objects.filter(state=InstanceState.RUNNING)
     steps = {
         "aws": CloudAccount.objects.connected().exists(),
@@ -49,12 +54,12 @@ def overview(request: Request) -> HttpResponse:
         "standing": standing,
         "standings": sorted(standings, key=lambda s: -s.percent_used)[:6],
         "chart": budget_charts.cumulative(daily, month, now, standing, ahead),
-        "attention": attention.items(),
+        "attention": attention.recent_items() if counts["gpus"] > _MANY_GPUS else attention.items(),
         "teams": breakdowns(spent, {})["team"][:6],
         "runs": listing.rows(listing.most_pressing()[:_RUNS_SHOWN]),
         "run_counts": listing.counts(),
         "health": health,
-        "counts": tiles.counts(health.counts),
+        "counts": counts,
         "machines": tiles.machines(
             running.order_by("-gpu_count", "name", "id")[:_MACHINES_SHOWN], now
         ),

@@ -1,7 +1,6 @@
 """What `serve` and `demo` share: claim the port and the data folder, migrate, and run."""
 
 import fcntl
-import gc
 import os
 import signal
 import socket
@@ -21,7 +20,7 @@ from django.urls import get_resolver
 from django.utils import timezone
 
 from core import heartbeats, leases, mail
-from gpuledger import embedded
+from gpuledger import embedded, interpreter
 from gpuledger.backup import keys
 
 _MIGRATION_LOCK = 7_166_533
@@ -101,10 +100,8 @@ def _beat() -> None:
 def run(listener: socket.socket) -> NoReturn:
     from gpuledger.asgi import application
 
-    # What start-up made lives for good, and scanning it again would pause a request for 100 ms.
-    get_resolver().check()
-    gc.collect()
-    gc.freeze()
+    get_resolver().check()  # which loads every view
+    interpreter.settle()
     threading.Thread(target=_beat, name="heartbeat", daemon=True).start()
     if settings.GPULEDGER_EMBEDDED:
         leases.release_all()

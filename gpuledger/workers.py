@@ -1,6 +1,5 @@
 """Production mode: a Celery worker process for each queue, stopped and started together."""
 
-import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from multiprocessing.connection import wait
 from celery import signals
 from django.db import connections
 
+from gpuledger import interpreter
 from gpuledger.celery import WAITING_QUEUES, WITH_QUICK, app, take_quick_work_whole
 
 # Threads suit the queues that wait on the network. The others are scaled by adding processes.
@@ -24,12 +24,12 @@ _EVERY_WORKER_LOADS = ("celery.bin.celery", "celery.apps.worker", "kombu.transpo
 def run(queues: Sequence[str]) -> None:
     connections.close_all()
     queues = list(dict.fromkeys([*queues, *WITH_QUICK] if "quick" in queues else queues))
+    for module in _EVERY_WORKER_LOADS:
+        import_module(module)
+    interpreter.settle()
     if len(queues) == 1:
         _work(queues[0])
         return
-    for module in _EVERY_WORKER_LOADS:
-        import_module(module)
-    gc.freeze()  # or each worker's first collection would copy the memory that they share
     context = get_context("fork") if _CAN_FORK else get_context("spawn")
     children = [context.Process(target=_work, args=[queue], name=queue) for queue in queues]
     for child in children:

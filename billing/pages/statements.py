@@ -98,7 +98,7 @@ def close_month(request: Request) -> HttpResponse:
     text = request.GET.get("month")
     closed = ClosedMonth(month=month_or_this(text) if text else previous_month(this_month()))
     closed.clean()
-    chargeback = statements.of_month(closed.month, timezone.now())
+    chargeback = statements.to_show(closed.month, timezone.now(), afresh=False)
     if chargeback.closed and request.method != "POST":
         return redirect(closed)
 

@@ -77,11 +77,11 @@ class Report:
         self._payers = {payer for payer in whole.spent if self._is_theirs(payer)}
         self.findings = [finding for finding in self.every if self._is_chosen(finding)]
 
-    @property
+    @cached_property
     def micros(self) -> int:
         return sum(finding.micros for finding in self.findings)
 
-    @property
+    @cached_property
     def hourly(self) -> int:
         return sum(finding.hourly for finding in self.findings)
 

@@ -90,8 +90,11 @@ def agents_to_look_at() -> Iterator[Item]:
             reverse("admin:fleet_inboxitem_changelist"),
         )
     charged = Gpu.objects.in_fleet().filter(host__status=HostStatus.ATTACHED).order_by()
-    if twin := charged.values("uuid").annotate(hosts=Count("id")).filter(hosts__gt=1)[:1]:
-        names = charged.filter(uuid=twin[0]["uuid"]).values_list("host__name", flat=True)
+    # With a limit, PostgreSQL would walk through every GPU that there has ever been, by UUID.
+    if twins := list(charged.values("uuid").annotate(hosts=Count("id")).filter(hosts__gt=1)):
+        names = charged.filter(uuid=min(twin["uuid"] for twin in twins)).values_list(
+            "host__name", flat=True
+        )
         yield Item(
             "twins",
             f"{' and '.join(names)} report the same GPU",

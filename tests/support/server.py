@@ -186,7 +186,8 @@ class Server:
 
     def __exit__(self, *exception):
         self._cleanup.close()
-        print(self.log, end="")  # pytest shows it when the test fails
+        if exception[0] or "PYTEST_CURRENT_TEST" in os.environ:
+            print(self.log, end="")  # pytest shows it when the test fails
 
     def spawn(self, *command, env=None):
         """Start any program with this installation's settings."""

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
-from core import heartbeats
+from core import bulk, heartbeats
 from core.periods import from_seconds
 from fleet.models import Gpu, Host, HostStatus, Instance, InstanceState, Interruption, Launch
 from fleet.models.instances import GONE_STATES
@@ -24,6 +24,7 @@ _UNREAD_FOR = timedelta(minutes=15)
 _READY_WITHIN = timedelta(minutes=30)
 NEVER_READY = "Its agent does not ask for jobs, or does not see all its GPUs."
 UNREADABLE = "Its utilization cannot be read, or is not believed."
+_GPU_FIELDS = ("id", "host_id", "fresh_until", "latest", "health", "suspect", "promised_ppm")
 
 
 def launches(pool: Pool) -> QuerySet[Launch]:
@@ -89,7 +90,7 @@ class _Survey:
         lean = hosts.select_related("runner").defer("identity_document")
         self._hosts = {host.instance_id: host for host in lean}
         self._gpus, self._jobs = defaultdict(list), defaultdict(list)
-        for gpu in Gpu.objects.filter(host__in=hosts, present=True):
+        for gpu in bulk.load(Gpu.objects.filter(host__in=hosts, present=True), _GPU_FIELDS):
             self._gpus[gpu.host_id].append(gpu)
         at_work = Job.objects.filter(attempt__ended_at=None, host__instance__in=ids)
         its_replica = Exists(Run.objects.filter(IS_REPLICA, pool=pool, pk=OuterRef("attempt__run")))

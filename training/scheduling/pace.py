@@ -2,6 +2,7 @@
 
 from datetime import datetime, timedelta
 
+from django.conf import settings
 from django.core.cache import cache
 from django.db.models import Q
 from django.utils import timezone
@@ -12,7 +13,7 @@ from training.models import Job, Run, RunState
 from training.models.runs import ENDED_STATES
 
 SOON, LATER = timedelta(seconds=2), timedelta(seconds=10)
-_FOR_EACH_RUN = timedelta(seconds=0.1)
+_FOR_EACH_RUN = timedelta(seconds=0.2)
 
 
 def routine() -> timedelta:
@@ -32,6 +33,7 @@ def hasten_troubled(now: datetime) -> None:
         Q(host__instance__in=Interruption.objects.filter(deadline__gt=now).values("instance"))
         | ~Q(host__instance__state__in=(InstanceState.RUNNING, InstanceState.UNKNOWN))
         | Q(host__instance__asked_to__gt="")
+        | Q(host__runner__heard_at__lt=now - settings.GPULEDGER_LOST_AFTER)
         | Q(allocations__gpu__health__gt="")
         | Q(allocations__ended_at__isnull=False)
     )

@@ -119,12 +119,9 @@ def why_gone(host: Host, now: datetime) -> str:
 
 
 def need_of(run: Run, now: datetime) -> Need:
-    jobs = Job.objects.filter(attempt__run=run.pk or 0)
-    taken_away = Q(fault__in=[Outcome.PREEMPTED, Outcome.EVICTED]) | Q(outcome="interrupted")
-    avoid = jobs.filter(taken_away, ended_at__gt=now - _AVOIDED_FOR).values_list("host", flat=True)
-    has_run = not run.is_fresh
     profiles_place = run.checkpoints_last and not run.checkpoint_place and run.profile
-    avoided, home = set(avoid) if has_run else set(), run.checkpoint_host
+    avoided, last_host_id = (set(), None) if run.is_fresh else _past_hosts(run, now)
+    home = run.checkpoint_host
     return Need(
         run.label,
         run.team_id,
@@ -136,9 +133,7 @@ def need_of(run: Run, now: datetime) -> Need:
         account_id=run.checkpoint_account_id
         or (profiles_place.account_id if profiles_place else None),
         avoid=avoided,
-        last_host_id=jobs.filter(node_rank=0).values_list("host", flat=True).last()
-        if has_run
-        else None,
+        last_host_id=last_host_id,
         checkpoint_host_id=run.checkpoint_host_id,
         awaited_host=home.name
         if home and home.pk not in avoided and not why_gone(home, now)
@@ -148,6 +143,14 @@ def need_of(run: Run, now: datetime) -> Need:
         pool_id=run.pool_id,
         planned_pool_id=run.plan.get("pool_id"),
     )
+
+
+def _past_hosts(run: Run, now: datetime) -> tuple[set[int], int | None]:
+    """Those that were lately taken away from it, and the one that its first node last had."""
+    jobs = Job.objects.filter(attempt__run=run.pk or 0).values_list("host", flat=True)
+    taken_away = Q(fault__in=[Outcome.PREEMPTED, Outcome.EVICTED]) | Q(outcome="interrupted")
+    avoided = jobs.filter(taken_away, ended_at__gt=now - _AVOIDED_FOR)
+    return set(avoided), jobs.filter(node_rank=0).last()
 
 
 def lock_pools(seats: Sequence[Seat]) -> None:
