@@ -9,6 +9,7 @@ Exits 1 if a target is missed.
 
 import argparse
 import asyncio
+import math
 import shutil
 import sys
 import tempfile
@@ -22,12 +23,13 @@ sys.path[:0] = [str(ROOT), str(ROOT / "agent")]
 
 from benchmarks.alert_latency import MAIL_LIMIT_S, Mailbox, mail_delays  # noqa: E402
 from benchmarks.load import hosts, others  # noqa: E402
-from benchmarks.load.trial import GPU_HOURLY_RATE, Stretch, Trial, percentile  # noqa: E402
+from benchmarks.load.trial import GPU_HOURLY_RATE, JOINING_S, Stretch, Trial, percentile  # noqa: E402
 from benchmarks.load.usage import Usage  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 
 MODES = ["embedded", "production"]
 STEP_SECONDS = 15
+RETENTION_EVERY_S = 120
 missed: list[str] = []
 
 
@@ -68,7 +70,8 @@ async def hold_steady(trial: Trial, mailbox: Mailbox, gpus: int, seconds: int) -
     show("Reports waiting", backlog, last < first + reports / seconds)
     show("Crossing a budget, to the mail", spread(mails), max(mails) < MAIL_LIMIT_S)
     left = store.expired()
-    show("Retention", f"deleted {expiring - left:,} of {expiring:,} expired reports", not left)
+    deleted = f"deleted {expiring - left:,} of {expiring:,} expired reports"
+    show("Retention", deleted, not left or seconds < RETENTION_EVERY_S)
     size = store.raw_bytes() / (store.count("fleet_samplechunk") * hosts.GPU_SAMPLES)
     show("On disk", f"{size:.1f} bytes a raw sample", size <= 20)
     total = sum(usage.cpu_seconds.values())
@@ -93,6 +96,19 @@ async def find_ceiling(trial: Trial, speeds: list[float]) -> None:
             return
 
 
+async def add_polls(trial: Trial, seconds: int) -> None:
+    """As if every agent allowed runs."""
+    async with trial.polling() as delays:
+        await trial.load(JOINING_S + 2 * STEP_SECONDS)
+        delays.clear()
+        with Usage(trial.store.processes) as usage:
+            stretch = await trial.load(seconds)
+    cpu = sum(usage.cpu_seconds.values()) / seconds
+    show("With polls for jobs", f"{len(delays) / seconds:.0f} a second, and {cpu:.0%} of a core")
+    show("  Asked, to answered", spread(delays), max(delays) < math.inf)
+    show("  Acknowledged, to every websocket", spread(stretch.websocket_delays), keeps_up(stretch))
+
+
 async def drive(trial: Trial, mailbox: Mailbox, options: argparse.Namespace) -> float:
     await trial.load(hosts.SAMPLES)  # each host's first report, which adds its GPUs
     await trial.until_none("billing_meteringrequest")
@@ -102,6 +118,7 @@ async def drive(trial: Trial, mailbox: Mailbox, options: argparse.Namespace) -> 
     async with trial.websockets():
         cpu = await hold_steady(trial, mailbox, options.gpus, options.seconds)
         await find_ceiling(trial, options.speeds)
+        await add_polls(trial, min(options.seconds, 60))
     sent, store = trial.acknowledged * hosts.GPU_SAMPLES, trial.store
     kept = [store.samples(), *map(store.rolled_up, ["fleet_minuterollup", "fleet_hourrollup"])]
     figure = "{:,} acknowledged: {:,} raw, {:,} by minute, {:,} by hour".format(sent, *kept)

@@ -8,8 +8,6 @@ banner takes longer than the second that is promised.
 """
 
 import argparse
-import contextlib
-import io
 import random
 import statistics
 import sys
@@ -80,7 +78,6 @@ ROUTES: dict[str, Callable[[OperatedAccount, Any, Instance], float]] = {
 def measure(mode: str, notices: int) -> dict[str, list[float]]:
     delays: dict[str, list[float]] = {name: [] for name in ROUTES}
     with (
-        contextlib.redirect_stdout(io.StringIO()),
         tempfile.TemporaryDirectory() as folder,
         MotoServer() as moto,
         Server(Path(folder), mode, env={"AWS_ENDPOINT_URL": moto.url}) as server,

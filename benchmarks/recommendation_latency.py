@@ -6,8 +6,6 @@ A new install has only the catalogue's prices. The demo has two accounts with sp
 100 simulated GPUs share the server's interpreter. Exits 1 if a median passes 200 ms.
 """
 
-import contextlib
-import io
 import statistics
 import sys
 import tempfile
@@ -50,8 +48,7 @@ def measure(server: Server, command: str) -> dict[str, list[float]]:
 def main() -> int:
     slowest = 0.0
     for command, title in (("serve", "A new install"), ("demo", "The demo")):
-        quiet = contextlib.redirect_stdout(io.StringIO())
-        with tempfile.TemporaryDirectory() as folder, quiet, Server(Path(folder)) as server:
+        with tempfile.TemporaryDirectory() as folder, Server(Path(folder)) as server:
             measured = measure(server, command)
         print(title)
         for name, times in measured.items():

@@ -5,6 +5,7 @@ For fields that are stored as they are: numbers, text, flags, dates, times, byte
 
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -24,18 +25,28 @@ def values(rows: models.QuerySet[Any], names: Sequence[str]) -> list[Sequence[An
     except EmptyResultSet:
         return []
     with connection.cursor() as cursor:
+        if connection.vendor == "postgresql":
+            _read_times_in_c(cursor.cursor)
         cursor.execute(query, parameters)
         found = cursor.fetchall()
     return _converted(found, [_reader(field) for field in _fields(rows.model, names)])
 
 
+def _read_times_in_c(cursor: Any) -> None:
+    """Django's own loader is ten times slower. The connection is in UTC, so they agree."""
+    import psycopg
+
+    oid = psycopg.adapters.types["timestamptz"].oid
+    cursor.adapters.register_loader(oid, psycopg.adapters.get_loader(oid, psycopg.pq.Format.TEXT))
+
+
 def load(rows: models.QuerySet[Model], names: Sequence[str]) -> list[Model]:
     """As `only`. `names` are columns, such as `host_id`, and include `id`."""
-    loaded = []
+    loaded, alias = [], connection.alias
     for row in values(rows, names):
         instance = object.__new__(rows.model)
         instance._state = ModelState()
-        instance._state.db, instance._state.adding = connection.alias, False
+        instance._state.db, instance._state.adding = alias, False
         instance.__dict__.update(zip(names, row, strict=True))
         loaded.append(instance)
     return loaded
@@ -164,6 +175,7 @@ def _json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
+@lru_cache(maxsize=16)  # a host's GPUs all have the same times
 def _sqlite_time(time: datetime) -> str:
     """Just as Django spells it, because SQLite compares times as text."""
     return time.astimezone(UTC).isoformat(" ")[:-6]

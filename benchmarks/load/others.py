@@ -58,7 +58,7 @@ def victoria_metrics(program: str, folder: Path, gpus: int, seconds: float) -> f
     async def send(turn: traffic.Turn) -> None:
         body = templates[turn.number % len(templates)].replace(b"@HOST@", b"%08x" % turn.host)
         body = body.replace(b"@TIMES@", str(turn.times).replace(" ", "").encode())
-        assert await traffic.post(port, "/api/v1/import", body) == 204
+        assert (await traffic.post(port, "/api/v1/import", body)).status == 204
 
     def stored() -> int:
         fetch(f"http://127.0.0.1:{port}/internal/force_flush")

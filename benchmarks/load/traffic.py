@@ -17,8 +17,14 @@ class Turn(NamedTuple):
     interval: float
 
 
-async def post(port: int, path: str, body: bytes, token: str = "") -> int:
-    """On a connection of its own, as the agent does. Returns the status, or 0 for none."""
+class Reply(NamedTuple):
+    status: int
+    """0 for none."""
+    body: bytes
+
+
+async def post(port: int, path: str, body: bytes, token: str = "") -> Reply:
+    """On a connection of its own, as the agent does."""
     head = (
         f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nConnection: close\r\n"
         f"Authorization: Bearer {token}\r\nContent-Type: application/json\r\n"
@@ -30,8 +36,8 @@ async def post(port: int, path: str, body: bytes, token: str = "") -> int:
         reply = await reader.read()
         writer.close()
     except OSError:
-        return 0
-    return int(reply[9:12] or 0)
+        reply = b""
+    return Reply(int(reply[9:12] or 0), reply.partition(b"\r\n\r\n")[2])
 
 
 class Schedule:

@@ -1,6 +1,7 @@
 """GPU Ledger under load: hosts report, websockets listen, and each report is followed through."""
 
 import asyncio
+import json
 import math
 import secrets
 import time
@@ -14,11 +15,14 @@ from websockets.asyncio.client import ClientConnection, connect
 
 from benchmarks.load import hosts, traffic
 from benchmarks.load.store import Store
+from gpuledger_agent.runs.poller import IDLE_EVERY
 from tests.support.server import PATIENCE, Api, Server
 
 WEBSOCKETS = 20
 GPU_HOURLY_RATE = "3.6"
+JOINING_S = 45
 _TEAMS = 20
+_JOBS = "/api/v1/agent/jobs/"
 
 Report = tuple[int, int]
 """A host's id and the report's first time."""
@@ -99,7 +103,7 @@ class Trial:
             template = self._templates[turn.number % len(self._templates)]
             body = hosts.report(template, turn.host, turn.times, turn.interval)
             asked = time.monotonic()
-            status = await traffic.post(
+            status, _ = await traffic.post(
                 self.server.port, "/api/v1/agent/reports/", body, credential
             )
             if status == 202:
@@ -117,6 +121,25 @@ class Trial:
         self.acknowledged += len(stretch.acknowledged)
         stretch.websocket_delays = [self._delay(*item) for item in stretch.acknowledged.items()]
         return stretch
+
+    @asynccontextmanager
+    async def polling(self) -> AsyncIterator[list[float]]:
+        """Every host asks for jobs too, as an idle agent does. Gives the answers' delays."""
+        delays: list[float] = []
+
+        async def poll(number: int, credential: str) -> None:
+            await asyncio.sleep(JOINING_S * number / len(self._hosts))
+            while True:
+                body, asked = b'{"time":%d}' % (time.time() * 1000), time.monotonic()
+                reply = await traffic.post(self.server.port, _JOBS, body, credential)
+                orders = json.loads(reply.body) if reply.status == 200 else {}
+                delays.append(time.monotonic() - asked if orders else math.inf)
+                await asyncio.sleep(max(IDLE_EVERY, orders.get("rest_seconds", 0)))
+
+        async with AsyncExitStack() as stack:
+            for number, (_, credential) in enumerate(self._hosts):
+                stack.callback(asyncio.create_task(poll(number, credential)).cancel)
+            yield delays
 
     async def until_none(self, rows: str) -> None:
         async with asyncio.timeout(3 * PATIENCE):

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 # Small, because SQLite has one writer and one instance may need months metered again.
 _BATCH = 20
+# Settling is only ever of a day, and what a batch shares is half of its cost.
+_SETTLED_AT_ONCE = 50
 
 
 def request(instance_ids: Collection[int], since: datetime) -> None:
@@ -42,7 +44,8 @@ def meter_batch(skip: set[int]) -> bool:
     requested = MeteringRequest.objects.exclude(instance__in=skip).values("instance")
     ids = [row["instance"] for row in requested.annotate(at=Min("id")).order_by("at")[:_BATCH]]
     due = InstanceCost.objects.filter(due_at__lte=now).exclude(pk__in=[*skip, *ids])
-    ids += due.order_by("due_at").values_list("pk", flat=True)[: _BATCH - len(ids)]
+    room = _BATCH - len(ids) if ids else _SETTLED_AT_ONCE
+    ids += due.order_by("due_at").values_list("pk", flat=True)[:room]
     if ids and not _try_to_meter(ids):
         skip.update(instance_id for instance_id in ids if not _try_to_meter([instance_id]))
     return bool(ids)

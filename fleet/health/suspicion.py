@@ -32,8 +32,9 @@ def impossible(gpu: GpuReport) -> str:
         ),
     ]
     for values, limit, words in limits:
-        if limit and (peak := max(filter(None, values), default=0)) > limit:
-            return f"It reported {words.format(peak)}."
+        for value in values if limit else ():
+            if value and value > limit:  # type: ignore[operator]
+                return f"It reported {words.format(max(filter(None, values)))}."
     return ""
 
 
@@ -64,14 +65,16 @@ def contradicts_allocations(gpu: GpuReport, held: Sequence[Allocation]) -> str:
     return ""
 
 
-def unchanged(gpu: GpuReport, before: Mapping[str, Any]) -> bool:
+def may_be_frozen(gpu: GpuReport) -> bool:
     """A real GPU's power wavers and its energy counter runs, even at idle."""
     series = gpu.series
     if any(series.energy_mj) or not any(series.power_w):
         return False
-    if all(value is None for value in series.energy_mj) and not any(series.utilization):
-        return False
-    return all(value == before.get(name) for name in _MOVING for value in getattr(series, name))
+    return any(value is not None for value in series.energy_mj) or any(series.utilization)
+
+
+def unchanged(gpu: GpuReport, before: Mapping[str, Any]) -> bool:
+    return all(value == before.get(name) for name in _MOVING for value in getattr(gpu.series, name))
 
 
 @lru_cache(maxsize=256)

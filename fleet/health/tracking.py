@@ -43,9 +43,8 @@ class Tracker:
     def observe(self, gpu: Gpu, seen: GpuReport, doubt: str, at: datetime) -> None:
         """For a report newer than any before, while `gpu` still holds the one before."""
         gpu.missing_since = None
-        gpu.unchanged_since = (
-            (gpu.unchanged_since or at) if suspicion.unchanged(seen, gpu.latest) else None
-        )
+        unchanged = suspicion.may_be_frozen(seen) and suspicion.unchanged(seen, gpu.latest)
+        gpu.unchanged_since = (gpu.unchanged_since or at) if unchanged else None
         frozen = gpu.unchanged_since and at - gpu.unchanged_since >= suspicion.FROZEN_AFTER
         held = [each for each in self._held.get(gpu.id, ()) if each.started_at <= at]
         gpu.suspect = (

@@ -13,7 +13,7 @@ from django.utils import timezone
 from core import bulk
 from core.periods import from_seconds
 from fleet import hosts
-from fleet.health import tracking
+from fleet.health import suspicion, tracking
 from fleet.models import Gpu, GpuState, Host, Instance
 from fleet.telemetry.packing import GPU_METRICS, HOST_METRICS
 from fleet.telemetry.protocol import GpuReport, Process, Report
@@ -27,6 +27,9 @@ HOST_FIELDS = ("sampled_at", "fresh_until", "latest")
 _READINGS = ("reported_state", "sampled_at", "fresh_until", "latest")
 _STANDING = ("index", "name", "present", *tracking.FIELDS)
 _standing = attrgetter(*_STANDING)
+# A GPU that cannot be read keeps these.
+_LASTING = ("memory_total_mib", "pci_bus_id")
+_lasting = attrgetter(*_LASTING)
 _MACHINE_FIELDS = ("id", "market", "state", "gpu_model", "gpu_count")
 
 
@@ -46,10 +49,7 @@ class Stored:
 def update(reports: dict[Host, list[Report]]) -> Stored:
     """Takes each host's reports in time order."""
     now, tracker, stored = timezone.now(), tracking.Tracker(reports), Stored()
-    gpus: dict[int, dict[str, Gpu]] = {host.pk: {} for host in reports}
-    known = Gpu.objects.filter(host__in=gpus)
-    for gpu in bulk.load(known, ("id", "host_id", "uuid", *_READINGS, *_STANDING)):
-        gpus[gpu.host_id][gpu.uuid] = gpu
+    gpus, shown = _known_gpus(reports), dict[int, Gpu]()
     new = [gpu for host, sent in reports.items() for gpu in _new_gpus(host, sent, gpus[host.pk])]
     Gpu.objects.bulk_create(new)
     every_gpu = [gpu for of_host in gpus.values() for gpu in of_host.values()]
@@ -68,6 +68,7 @@ def update(reports: dict[Host, list[Report]]) -> Stored:
                 gpu, doubt = own[uuid_of(seen, host)], tracker.doubt(seen, report, instance)
                 if is_newest:
                     tracker.observe(gpu, seen, doubt, at)
+                    shown[gpu.id] = gpu
                 if gpu.suspect if is_newest else doubt:
                     stored.suspect.add((gpu.pk, report.times[0]))
             if is_newest:
@@ -76,12 +77,31 @@ def update(reports: dict[Host, list[Report]]) -> Stored:
         if instance and instance.on_prem and is_newest:
             _count_gpus(instance, sent[-1], now)
     bulk.save(list(reports), HOST_FIELDS)
-    bulk.save(every_gpu, _READINGS)
+    bulk.save(list(shown.values()), _READINGS)
     changed = [gpu for gpu, was in zip(every_gpu, stood, strict=True) if _standing(gpu) != was]
     bulk.save(changed, _STANDING)
     tracker.save()
     stored.gpu_ids = {(gpu.host_id, gpu.uuid): gpu.id for gpu in every_gpu}
     return stored
+
+
+def _known_gpus(reports: dict[Host, list[Report]]) -> dict[int, dict[str, Gpu]]:
+    """By host id and UUID. Their last readings are slow to load, and few reports need them."""
+    gpus: dict[int, dict[str, Gpu]] = {host.pk: {} for host in reports}
+    in_need = {
+        host.pk
+        for host, sent in reports.items()
+        if any(_builds_on_the_last(seen) for report in sent for seen in report.gpus)
+    }
+    lean = ("id", "host_id", "uuid", "fresh_until", *_STANDING)
+    for ids, fields in ((gpus.keys() - in_need, lean), (in_need, (*lean, "latest"))):
+        for gpu in bulk.load(Gpu.objects.filter(host__in=ids), fields) if ids else ():
+            gpus[gpu.host_id][gpu.uuid] = gpu
+    return gpus
+
+
+def _builds_on_the_last(seen: GpuReport) -> bool:
+    return not all(_lasting(seen)) or suspicion.may_be_frozen(seen)
 
 
 def _sampled_at(report: Report, now: datetime) -> datetime:
@@ -120,7 +140,7 @@ def _show(host: Host, report: Report, gpus: dict[str, Gpu], now: datetime) -> li
         del readings["series"]
         readings = msgspec.to_builtins(readings)
         readings["mean_utilization"] = _mean(seen.series.utilization)
-        for lasting in ("memory_total_mib", "pci_bus_id"):
+        for lasting in _LASTING:
             readings[lasting] = readings[lasting] or gpu.latest.get(lasting)
         gpu.latest, gpu.reported_state = readings, _state(seen, readings)
         gpu.index, gpu.name, gpu.present = seen.index, seen.name or gpu.name, True
