@@ -12,11 +12,19 @@ os.environ.setdefault("DJANGO_SETTINGS_MODULE", "gpuledger.settings")
 _http: Any = get_wsgi_application()
 
 from core.live.consumer import LiveConsumer, RefusingConsumer  # noqa: E402  (needs the apps)
-from fleet.telemetry.express import ExpressLane  # noqa: E402
+from fleet.express import ExpressLane  # noqa: E402
+from fleet.telemetry import inbox  # noqa: E402
+from training import jobs  # noqa: E402
+
+
+def behind_express_lanes(ordinary: Any) -> ExpressLane:
+    polls = ExpressLane(ordinary, "/api/v1/agent/jobs/", jobs.answer_idle, 200)
+    return ExpressLane(polls, "/api/v1/agent/reports/", inbox.accept_together, 202)
+
 
 application = ProtocolTypeRouter(
     {
-        "http": ExpressLane(WSGIMiddleware(_http, workers=8)),
+        "http": behind_express_lanes(WSGIMiddleware(_http, workers=8)),
         "websocket": URLRouter(
             [path("ws/live/", LiveConsumer.as_asgi()), re_path("", RefusingConsumer.as_asgi())]
         ),

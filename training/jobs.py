@@ -1,12 +1,15 @@
 """Answering an agent's poll: store how its jobs stand, and say how they should."""
 
 import json
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
 
+import msgspec
 from django.db import transaction
 from django.utils import timezone
 
-from core import live, pause
+from core import bulk, live, pause
 from core.periods import from_seconds
 from core.wakeups import wake
 from fleet.models import Host, HostStatus
@@ -50,6 +53,26 @@ def answer(host: Host, poll: Poll) -> Orders:
     return Orders(orders, polling.rest_seconds(now))
 
 
+def answer_idle(requests: Sequence[tuple[int, bytes]]) -> list[bytes | None]:
+    """For the express lane: the polls of known hosts that have no job, and are to have none."""
+    now, asking = timezone.now(), [host_id for host_id, _ in requests]
+    at_work = Job.objects.filter(host__in=asking, ended_at=None).values("host")
+    known = Runner.objects.filter(host__in=asking, host__status=HostStatus.ATTACHED)
+    idle = {runner.host_id: runner for runner in known.exclude(host__in=at_work)}
+    no_orders = msgspec.json.encode(Orders([], polling.rest_seconds(now)))
+    replies: list[bytes | None] = [None] * len(requests)
+    heard = {}
+    for position, (host_id, body) in enumerate(requests):
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            if host_id in idle and not (poll := msgspec.json.decode(body, type=Poll)).jobs:
+                replies[position] = no_orders
+                if _is_news(idle[host_id], poll.address, now):
+                    heard[host_id] = poll.address
+    rows = sorted(heard.items())
+    bulk.insert(Runner, ("host_id", "address"), rows, replacing=["host_id"], heard_at=now)
+    return replies
+
+
 def _are_expected(host: Host, reported: list[JobStatus]) -> bool:
     """A restored installation knows nothing of the jobs that began after its backup."""
     known = host.jobs.filter(key__in=[status.id for status in reported])
@@ -59,10 +82,14 @@ def _are_expected(host: Host, reported: list[JobStatus]) -> bool:
 
 def _hear(host: Host, address: str, now: datetime) -> None:
     known = Runner.objects.filter(host=host).first()
-    if not known or known.address != address or abs(now - known.heard_at) > _HEARD_EVERY:
+    if not known or _is_news(known, address, now):
         Runner(host=host, heard_at=now, address=address).save()
     if not known:
         wake("training.schedule")
+
+
+def _is_news(known: Runner, address: str, now: datetime) -> bool:
+    return known.address != address or abs(now - known.heard_at) > _HEARD_EVERY
 
 
 def _note_superseded(host: Host, keys: list[str]) -> None:

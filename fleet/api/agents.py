@@ -7,7 +7,6 @@ from django.conf import settings
 from django.contrib.auth.models import AnonymousUser
 from django.core.exceptions import ValidationError
 from django.http import HttpResponse
-from django.utils import timezone
 from rest_framework import exceptions
 from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
@@ -63,10 +62,6 @@ class HostView(_AgentView):
     authentication_classes = [HostAuthentication]
 
 
-def _server_time() -> dict[str, int]:
-    return {"server_time": round(timezone.now().timestamp() * 1000)}
-
-
 def read_message(request: Request, kind: type[Message]) -> Message:
     try:
         return msgspec.json.decode(request.body, type=kind)
@@ -79,13 +74,13 @@ class Enroll(_AgentView):
         asked = read_message(request, Enrollment)
         host, credential = hosts.enroll(cast(EnrollmentToken, request.auth), asked)
         answer = {"credential": credential, "host_id": host.pk, "status": host.status}
-        return Response(answer | _server_time(), 201)
+        return Response(answer | inbox.server_time(), 201)
 
 
 class Reports(HostView):
     def post(self, request: Request) -> Response:
         inbox.accept(cast(Host, request.auth), request.body)
-        return Response(_server_time(), 202)
+        return Response(inbox.server_time(), 202)
 
 
 class Notices(HostView):
@@ -97,7 +92,7 @@ class Notices(HostView):
             return Response({"detail": "This host is not attached to an instance yet."}, 409)
         time = from_seconds(notice.time / 1000)
         interruptions.record_from_agent(instance, notice.kind, time, notice.action)
-        return Response(_server_time(), 202)
+        return Response(inbox.server_time(), 202)
 
 
 class AgentFile(_AgentView):

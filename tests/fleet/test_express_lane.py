@@ -3,9 +3,13 @@ import json
 
 import pytest
 from django.db import OperationalError, connections
+from django.utils import timezone
 
 from fleet.models import InboxItem
-from fleet.telemetry import express, inbox
+from fleet.telemetry import inbox
+from gpuledger.asgi import behind_express_lanes
+from tests.support.runs import Runs
+from training.models import Runner
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -14,8 +18,8 @@ class Lane:
     """In front of an ordinary view that answers 418, and keeps the bodies that reach it."""
 
     def __init__(self):
-        self.passed_on = []
-        self._lane = express.ExpressLane(self._ordinary)
+        self.passed_on, self.replies = [], []
+        self._lane = behind_express_lanes(self._ordinary)
 
     async def _ordinary(self, scope, receive, send):
         body, message = b"", {"more_body": True}
@@ -24,10 +28,10 @@ class Lane:
         self.passed_on.append(body)
         await send({"status": 418})
 
-    async def _post(self, credential, body, *, leaves=False, host="testserver"):
+    async def _post(self, credential, body, *, leaves=False, host="testserver", to="reports"):
         headers = {"host": host, "authorization": f"Bearer {credential}"}
         headers["content-length"] = str(len(body))
-        scope = {"path": express.PATH, "method": "POST", "query_string": b""}
+        scope = {"path": f"/api/v1/agent/{to}/", "method": "POST", "query_string": b""}
         scope["headers"] = [(name.encode(), value.encode()) for name, value in headers.items()]
         first = {"type": "http.request", "body": body[:10], "more_body": True}
         last = {"type": "http.disconnect" if leaves else "http.request", "body": body[10:]}
@@ -35,7 +39,10 @@ class Lane:
         for message in (first, last):
             incoming.put_nowait(message)
         await self._lane(scope, incoming.get, outgoing.put)
-        return None if outgoing.empty() else outgoing.get_nowait()["status"]
+        status = None if outgoing.empty() else outgoing.get_nowait()["status"]
+        if not outgoing.empty():
+            self.replies.append(json.loads(outgoing.get_nowait()["body"]))
+        return status
 
     def post(self, *requests, **how):
         """All at once. Returns their statuses."""
@@ -46,12 +53,13 @@ class Lane:
         try:
             return asyncio.run(together())
         finally:
-            self._lane._thread.submit(connections.close_all).result()
+            for lane in (self._lane, self._lane._ordinary):
+                lane._thread.submit(connections.close_all).result()
 
 
 @pytest.fixture
 def lane(monkeypatch):
-    monkeypatch.setattr(inbox, "wake", lambda task: None)
+    monkeypatch.setattr("core.wakeups.cache.add", lambda *args: False)
     return Lane()
 
 
@@ -65,6 +73,7 @@ def test_reports_that_arrive_together_are_each_stored_for_their_own_host(world, 
     statuses = lane.post(*(request_of(agent, percent) for percent, agent in agents.items()))
 
     assert (statuses, InboxItem.objects.count(), lane.passed_on) == ([202] * 3, 3, [])
+    assert lane.replies == [{"server_time": timezone.now().timestamp() * 1000}] * 3
     world.meter()
     assert [agent.gpus[0].latest["utilization"] for agent in agents.values()] == [10, 20, 30]
 
@@ -106,3 +115,29 @@ def test_nothing_is_acknowledged_when_the_commit_fails(world, lane, monkeypatch)
 def test_half_a_report_from_a_sender_that_has_gone_is_dropped(world, lane):
     assert lane.post(request_of(world.enroll()), leaves=True) == [None]
     assert (InboxItem.objects.count(), lane.passed_on) == (0, [])
+
+
+def test_only_a_known_host_with_no_job_is_told_that_it_has_none(world, lane):
+    runs = Runs(world)
+    chosen, idle, stray = runs.host("chosen"), runs.host("idle", gpus=0), runs.host("stray", gpus=0)
+    runs.start()
+    assert chosen.jobs
+    world.wait(seconds=10)
+
+    def poll(agent, **more):
+        body = {"time": 1_800_000_000_000, "address": "10.9.9.9"} | more
+        return agent.credential, json.dumps(body).encode()
+
+    statuses = lane.post(
+        poll(idle.agent),
+        poll(idle.agent),
+        poll(chosen.agent),
+        poll(stray.agent, jobs=[{"id": "0" * 32}]),
+        poll(stray.agent, time="noon"),
+        poll(world.enroll("newcomer")),
+        to="jobs",
+    )
+
+    assert (statuses, lane.replies) == ([200, 200, 418, 418, 418, 418], [{"jobs": []}] * 2)
+    heard = Runner.objects.filter(heard_at=timezone.now()).values_list("host", "address")
+    assert list(heard) == [(idle.agent.host_id, "10.9.9.9")]

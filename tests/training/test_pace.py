@@ -9,7 +9,7 @@ from django.utils import timezone
 from core.reuse import Reused
 from fleet.models import Gpu
 from training import polling, tasks
-from training.models import Run
+from training.models import Run, Runner
 from training.scheduling import pace, scheduler
 
 
@@ -31,7 +31,7 @@ def test_the_more_agents_ask_for_jobs_the_longer_each_is_told_to_rest(
 def test_in_a_large_fleet_the_queue_waits_for_its_turn_or_for_news(runs, world, monkeypatch):
     runs.host(gpus=3)
     monkeypatch.setattr(polling, "rest_seconds", lambda now: 15)
-    cache.clear()
+    cache.delete(pace._LAST_PASS)
     tasks.schedule()
     run = runs.submit()
 
@@ -47,9 +47,19 @@ def test_in_a_large_fleet_the_queue_waits_for_its_turn_or_for_news(runs, world, 
     assert runs.state(other) == "starting"
 
 
+def fail_its_gpu(host):
+    Gpu.objects.filter(host=host).update(health="failed", health_since=timezone.now())
+
+
+def fall_silent(host):
+    Runner.objects.filter(host=host).update(heard_at=timezone.now() - timedelta(minutes=3))
+
+
+@pytest.mark.parametrize("trouble", [fail_its_gpu, fall_silent])
 def test_among_many_runs_a_calm_one_waits_for_its_look_and_a_troubled_one_does_not(
-    runs, world, monkeypatch
+    runs, monkeypatch, trouble
 ):
+    monkeypatch.setattr("core.heartbeats.up_for", lambda now: timedelta(hours=1))
     monkeypatch.setattr(pace, "_FOR_EACH_RUN", timedelta(minutes=1))
     box, _ = runs.host("box"), runs.host("other")
     troubled, calm = runs.start(name="troubled"), runs.start(name="calm")
@@ -57,8 +67,9 @@ def test_among_many_runs_a_calm_one_waits_for_its_look_and_a_troubled_one_does_n
     due_at = Run.objects.get(pk=calm.pk).due_at
     assert due_at > timezone.now() + timedelta(minutes=1)
 
-    Gpu.objects.filter(host=box.agent.host).update(health="failed", health_since=timezone.now())
+    trouble(box.agent.host)
     scheduler.run_once()
 
     assert Run.objects.get(pk=calm.pk).due_at == due_at
+    assert box.agent.host.jobs.get().fault
     assert troubled.attempts.get().want != "run"

@@ -14,6 +14,7 @@ from training.models.runs import ENDED_STATES
 
 SOON, LATER = timedelta(seconds=2), timedelta(seconds=10)
 _FOR_EACH_RUN = timedelta(seconds=0.2)
+_LAST_PASS = "queue-passed"
 
 
 def routine() -> timedelta:
@@ -23,8 +24,12 @@ def routine() -> timedelta:
 
 def queue_is_due() -> bool:
     """A pass over the queue reads every GPU. With no news, one for each round of polls will do."""
-    rest = polling.rest_seconds(timezone.now())
-    return not rest or cache.add("training.queue_passed", True, rest)
+    now = timezone.now()
+    if rest := polling.rest_seconds(now):
+        if (last := cache.get(_LAST_PASS)) and abs(now - last).total_seconds() < rest:
+            return False
+        cache.set(_LAST_PASS, now)
+    return True
 
 
 def hasten_troubled(now: datetime) -> None:
