@@ -26,7 +26,7 @@ from benchmarks import large_company  # noqa: E402
 from billing.metering import meter  # noqa: E402
 from billing.models import Budget  # noqa: E402
 from core import logins, people  # noqa: E402
-from core.models import ApiToken, User  # noqa: E402
+from core.models import ApiToken, User, Webhook  # noqa: E402
 from fleet.models import Gpu, Host, Instance  # noqa: E402
 from tests.core import addresses  # noqa: E402
 from tests.support import sample_data  # noqa: E402
@@ -72,6 +72,8 @@ def heaviest_addresses() -> dict[str, str]:
 def survey(path: Path, only: str) -> None:
     call_command("migrate", verbosity=0)
     large_company.stand_in_for_agents()
+    # Something must take the messages, or all of them would be tried again and again.
+    Webhook.objects.update(url=f"{settings.GPULEDGER_URL}/healthz")
     while meter.meter_batch(set()):
         pass
     (pages, api), urls = clients(), heaviest_addresses()

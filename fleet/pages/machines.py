@@ -45,7 +45,10 @@ _ORDERS = {
 @requires(Can.READ)
 def fleet(request: Request, as_table: bool = False) -> HttpResponse:
     now = timezone.now()
-    page = page_of(request, _chosen_instances(request), 50)
+    # By id, so that a slow search runs once, and not for the count and again for the page.
+    page = page_of(request, list(_chosen_instances(request).values_list("pk", flat=True)))
+    shown = Instance.objects.select_related("team", "cost").in_bulk(list(page))
+    page.object_list = [shown[pk] for pk in page if pk in shown]
     live = Instance.objects.exclude(state__in=GONE_STATES).exclude(gpu_model="")
     context = {
         "page": page,
@@ -66,7 +69,7 @@ def fleet(request: Request, as_table: bool = False) -> HttpResponse:
 
 
 def _chosen_instances(request: Request) -> QuerySet[Instance]:
-    query, rows = request.GET.copy(), Instance.objects.select_related("team", "cost")
+    query, rows = request.GET.copy(), Instance.objects.all()
     if not query.get("state"):
         rows = rows.exclude(state__in=GONE_STATES)
     elif query["state"] == _EVERY_STATE:
