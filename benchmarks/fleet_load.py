@@ -77,7 +77,7 @@ async def hold_steady(trial: Trial, mailbox: Mailbox, gpus: int, seconds: int) -
     total = sum(usage.cpu_seconds.values())
     parts = ", ".join(f"{part} {cpu / seconds:.0%}" for part, cpu in usage.cpu_seconds.items())
     show("CPU, of one core", f"{total / seconds:.0%}: {parts}")
-    show("CPU a value", f"{total / reports / hosts.VALUES * 1e6:.2f} µs")
+    show("CPU a value", f"{total / reports / hosts.VALUES * 1e6:.2f} µs, {usage.pace}")
     show("Memory", f"{usage.memory_bytes / 1e6:,.0f} MB")
     return total / reports / hosts.VALUES
 
@@ -147,8 +147,8 @@ def compare(ours: dict[str, float], options: argparse.Namespace, folder: Path) -
             show(name, "is not on the PATH", met=False)
             continue
         (folder / name).mkdir()
-        theirs = run(program, folder / name)
-        show(name, f"{theirs * 1e6:,.2f} µs")
+        theirs, pace = run(program, folder / name)
+        show(name, f"{theirs * 1e6:,.2f} µs, {pace}")
         for mode, cpu in ours.items():
             ratio = f"{cpu / theirs:.1f} times" if cpu > theirs else f"1/{theirs / cpu:.0f} of"
             show(f"  {mode}, against {name}", f"{ratio} that", cpu / theirs <= most_times)

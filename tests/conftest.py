@@ -39,6 +39,7 @@ ON_BOTH_DATABASES = (
     "tests/billing/test_metering",
     "tests/core/test_outbox.py",
     "tests/fleet/test_allocations.py",
+    "tests/fleet/test_express_lane.py",
     "tests/fleet/test_sync.py",
     "tests/fleet/test_telemetry.py",
     "tests/training/test_submitting.py",

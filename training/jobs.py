@@ -54,11 +54,12 @@ def answer(host: Host, poll: Poll) -> Orders:
 
 
 def answer_idle(requests: Sequence[tuple[int, bytes]]) -> list[bytes | None]:
-    """For the express lane: the polls of known hosts that have no job, and are to have none."""
+    """For the express lane: the polls of hosts that have no job, and are to have none."""
     now, asking = timezone.now(), [host_id for host_id, _ in requests]
     at_work = Job.objects.filter(host__in=asking, ended_at=None).values("host")
-    known = Runner.objects.filter(host__in=asking, host__status=HostStatus.ATTACHED)
-    idle = {runner.host_id: runner for runner in known.exclude(host__in=at_work)}
+    attached = Host.objects.filter(pk__in=asking, status=HostStatus.ATTACHED)
+    idle = set(attached.exclude(pk__in=at_work).values_list("pk", flat=True))
+    known = Runner.objects.in_bulk(idle)
     no_orders = msgspec.json.encode(Orders([], polling.rest_seconds(now)))
     replies: list[bytes | None] = [None] * len(requests)
     heard = {}
@@ -66,10 +67,12 @@ def answer_idle(requests: Sequence[tuple[int, bytes]]) -> list[bytes | None]:
         with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             if host_id in idle and not (poll := msgspec.json.decode(body, type=Poll)).jobs:
                 replies[position] = no_orders
-                if _is_news(idle[host_id], poll.address, now):
+                if _is_news(known.get(host_id), poll.address, now):
                     heard[host_id] = poll.address
     rows = sorted(heard.items())
     bulk.insert(Runner, ("host_id", "address"), rows, replacing=["host_id"], heard_at=now)
+    if heard.keys() - known.keys():
+        wake("training.schedule")
     return replies
 
 
@@ -82,14 +85,14 @@ def _are_expected(host: Host, reported: list[JobStatus]) -> bool:
 
 def _hear(host: Host, address: str, now: datetime) -> None:
     known = Runner.objects.filter(host=host).first()
-    if not known or _is_news(known, address, now):
+    if _is_news(known, address, now):
         Runner(host=host, heard_at=now, address=address).save()
     if not known:
         wake("training.schedule")
 
 
-def _is_news(known: Runner, address: str, now: datetime) -> bool:
-    return known.address != address or abs(now - known.heard_at) > _HEARD_EVERY
+def _is_news(known: Runner | None, address: str, now: datetime) -> bool:
+    return not known or known.address != address or abs(now - known.heard_at) > _HEARD_EVERY
 
 
 def _note_superseded(host: Host, keys: list[str]) -> None:

@@ -43,7 +43,7 @@ def _named(readings: hosts.Readings) -> Iterator[tuple[str, str, list[float]]]:
             yield str(device), metric, values
 
 
-def victoria_metrics(program: str, folder: Path, gpus: int, seconds: float) -> float:
+def victoria_metrics(program: str, folder: Path, gpus: int, seconds: float) -> tuple[float, str]:
     """CPU-seconds a value through its JSON import, at the fleet's rate, for known series."""
     port, schedule = free_port(), traffic.Schedule(gpus // hosts.GPUS)
     templates = [
@@ -72,10 +72,10 @@ def victoria_metrics(program: str, folder: Path, gpus: int, seconds: float) -> f
         with usage:
             asyncio.run(schedule.play(send, seconds))
             values = stored() - before
-    return usage.cpu_seconds["server"] / values
+    return usage.cpu_seconds["server"] / values, usage.pace
 
 
-def mlflow(program: str, folder: Path, seconds: float) -> float:
+def mlflow(program: str, folder: Path, seconds: float) -> tuple[float, str]:
     """CPU-seconds a value through log-batch on SQLite, as fast as it takes them."""
     port, pool = free_port(), hosts.readings()
 
@@ -104,4 +104,4 @@ def mlflow(program: str, folder: Path, seconds: float) -> float:
             while time.monotonic() < until:
                 batches += 1
                 log(runs[batches % len(runs)], batches)
-    return usage.cpu_seconds["server"] / (batches * hosts.VALUES)
+    return usage.cpu_seconds["server"] / (batches * hosts.VALUES), usage.pace

@@ -1,6 +1,8 @@
 """The CPU time and memory of a set of processes, some of which come and go."""
 
+import statistics
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -23,6 +25,7 @@ class Usage:
         self._first: dict[tuple[str, int], float] = {}
         self._last: dict[tuple[str, int], float] = {}
         self._watcher = threading.Thread(target=self._watch)
+        self._loops: list[float] = []
         self.memory_bytes = 0
         """Proportional set size at the end, so that what processes share counts once."""
 
@@ -47,9 +50,17 @@ class Usage:
             parts[member[0]] += seconds - self._first.get(member, 0)
         return dict(parts)
 
+    @property
+    def pace(self) -> str:
+        """A virtual machine's speed follows its neighbours, so figures are set beside this."""
+        return f"while a fixed loop took {1000 * statistics.fmean(self._loops):.1f} ms"
+
     def _watch(self) -> None:
         while not self._done.wait(2):
             self._read()
+            began = time.thread_time()
+            sum(number * number for number in range(100_000))
+            self._loops.append(time.thread_time() - began)
 
     def _read(self) -> None:
         for part, pid in self._members():

@@ -9,6 +9,7 @@ from fleet.models import InboxItem
 from fleet.telemetry import inbox
 from gpuledger.asgi import behind_express_lanes
 from tests.support.runs import Runs
+from tests.support.world import claim
 from training.models import Runner
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -117,12 +118,13 @@ def test_half_a_report_from_a_sender_that_has_gone_is_dropped(world, lane):
     assert (InboxItem.objects.count(), lane.passed_on) == (0, [])
 
 
-def test_only_a_known_host_with_no_job_is_told_that_it_has_none(world, lane):
+def test_only_an_attached_host_with_no_job_is_told_that_it_has_none(world, lane):
     runs = Runs(world)
     chosen, idle, stray = runs.host("chosen"), runs.host("idle", gpus=0), runs.host("stray", gpus=0)
     runs.start()
     assert chosen.jobs
     world.wait(seconds=10)
+    newcomer, unattached = world.enroll("newcomer"), world.enroll("ec2", cloud=claim("i-0123abcd"))
 
     def poll(agent, **more):
         body = {"time": 1_800_000_000_000, "address": "10.9.9.9"} | more
@@ -131,13 +133,14 @@ def test_only_a_known_host_with_no_job_is_told_that_it_has_none(world, lane):
     statuses = lane.post(
         poll(idle.agent),
         poll(idle.agent),
+        poll(newcomer),
         poll(chosen.agent),
         poll(stray.agent, jobs=[{"id": "0" * 32}]),
         poll(stray.agent, time="noon"),
-        poll(world.enroll("newcomer")),
+        poll(unattached),
         to="jobs",
     )
 
-    assert (statuses, lane.replies) == ([200, 200, 418, 418, 418, 418], [{"jobs": []}] * 2)
+    assert (statuses, lane.replies) == ([200] * 3 + [418] * 4, [{"jobs": []}] * 3)
     heard = Runner.objects.filter(heard_at=timezone.now()).values_list("host", "address")
-    assert list(heard) == [(idle.agent.host_id, "10.9.9.9")]
+    assert dict(heard) == dict.fromkeys([idle.agent.host_id, newcomer.host_id], "10.9.9.9")
