@@ -1,13 +1,31 @@
 import email
 import email.policy
+import itertools
+import os
+import random
 import socket
+from contextlib import suppress
 
 from aiosmtpd.controller import Controller
 
 
+def _own_ports():
+    """Below those that the system gives to connections, and apart from other test workers'."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = list(range(16_000 + worker % 16 * 1000, 17_000 + worker % 16 * 1000))
+    random.SystemRandom().shuffle(ports)  # for the sake of a second run on this machine
+    return itertools.cycle(ports)
+
+
+_ports = _own_ports()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """One that nothing will take before its server has started."""
+    for port in itertools.islice(_ports, 1000):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 class SmtpServer:
