@@ -33,7 +33,7 @@ def values(rows: models.QuerySet[Any], names: Sequence[str]) -> list[Sequence[An
 
 
 def _read_times_in_c(cursor: Any) -> None:
-    """Django's own loader is ten times slower. The connection is in UTC, so they agree."""
+    """Django's own loader is written in Python. The connection is in UTC, so they agree."""
     import psycopg
 
     oid = psycopg.adapters.types["timestamptz"].oid

@@ -3,8 +3,6 @@
 import gc
 import sys
 
-# A batch of reports or a page makes tens of thousands of objects, and nearly none are in cycles.
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 # SQLite gives up the interpreter's lock for each row. Beside a busy thread, it would then wait
 # 5 ms to get it back.
 _SWITCH_AFTER_S = 0.0005
@@ -18,5 +16,4 @@ def settle() -> None:
     """
     gc.collect()
     gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     sys.setswitchinterval(_SWITCH_AFTER_S)
