@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 # Small, because SQLite has one writer and one instance may need months metered again.
 _BATCH = 20
-# Settling is only ever of a day, and what a batch shares is half of its cost.
+# Settling is nearly always of today alone, and a batch reads its prices once.
 _SETTLED_AT_ONCE = 50
 
 
