@@ -15,6 +15,7 @@ from django.conf import settings
 from django.db import close_old_connections
 from django.http.request import split_domain_port, validate_host
 
+from core import bearer
 from core.limits import declared_length
 from fleet.models import Host, HostStatus
 from fleet.telemetry.inbox import SMALL_BODY_BYTES
@@ -111,22 +112,21 @@ class ExpressLane:
         return dict(zip(known, self._answer(list(known.values())), strict=True))
 
 
-def _credential(scope: Message) -> str:
-    """Empty unless this is a plain, small request. Its body is read before we know who sent it."""
+def _credential(scope: Message) -> str | None:
+    """None unless this is a plain, small request. Its body is read before we know who sent it."""
     if scope["method"] != "POST" or scope["query_string"]:
-        return ""
+        return None
     headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
     length = declared_length(headers.get(b"content-length", ""))
-    scheme, _, credential = headers.get(b"authorization", "").partition(" ")
+    credential = bearer.token_in(headers.get(b"authorization", ""))
     domain, _ = split_domain_port(headers.get(b"host", ""))
     plain = (
         length is not None
         and length <= SMALL_BODY_BYTES
         and b"transfer-encoding" not in headers
-        and scheme.lower() == "bearer"
         and validate_host(domain, map(str, settings.ALLOWED_HOSTS))
     )
-    return credential.strip() if plain else ""
+    return credential if plain else None
 
 
 async def _body(receive: Receive) -> bytes | None:

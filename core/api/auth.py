@@ -6,13 +6,13 @@ from rest_framework.authentication import BaseAuthentication
 from rest_framework.permissions import SAFE_METHODS, BasePermission
 from rest_framework.request import Request
 
-from core import access, people
+from core import access, bearer, people
 
 
 class BearerAuthentication(BaseAuthentication):
     def authenticate(self, request: Request) -> tuple[Any, Any] | None:
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        return self.identify(token.strip()) if scheme.lower() == "bearer" else None
+        token = bearer.token_in(request.headers.get("Authorization", ""))
+        return None if token is None else self.identify(token)
 
     def authenticate_header(self, request: Request) -> str:
         return "Bearer"

@@ -13,7 +13,7 @@ from django.conf import settings
 from django.contrib.auth import get_user
 from django.http import HttpRequest, parse_cookie
 
-from core import people
+from core import bearer, people
 from core.access import Can, allows
 from core.live import GROUP
 
@@ -85,9 +85,8 @@ class LiveConsumer(AsyncJsonWebsocketConsumer):
     @database_sync_to_async
     def _allowed(self) -> bool:
         headers = {name.decode(): value.decode("latin-1") for name, value in self.scope["headers"]}
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer":
-            return allows(people.user_for_api_token(token.strip()), Can.READ)
+        if (token := bearer.token_in(headers.get("authorization", ""))) is not None:
+            return allows(people.user_for_api_token(token), Can.READ)
         return _same_origin(headers) and allows(_session_user(headers), Can.READ)
 
 

@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from core import access, people
+from core import access, bearer, people
 from gpuledger.metrics import gpus, money, scheduling
 
 _NEEDS_A_TOKEN = (
@@ -31,8 +31,8 @@ class _Everything(Collector):
 @require_safe
 def metrics(request: HttpRequest) -> HttpResponse:
     """Not a DRF view, which would refuse a scraper that does not accept JSON."""
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    user = people.user_for_api_token(token.strip()) if scheme.lower() == "bearer" else None
+    token = bearer.token_in(request.headers.get("Authorization", ""))
+    user = None if token is None else people.user_for_api_token(token)
     if not access.allows(user, access.Can.READ):
         challenge = {"WWW-Authenticate": "Bearer"}
         return JsonResponse({"detail": _NEEDS_A_TOKEN}, status=401, headers=challenge)
