@@ -15,7 +15,6 @@ from core.api.base import Creatable, Editable
 from core.api.negotiation import AnyAccept
 from training.api import pool_shapes as shapes
 from training.models import AllocationPolicy, Pool
-from training.pages.pools import manifest_file
 from training.pools import editing, kubernetes, prices, standing
 
 
@@ -81,7 +80,8 @@ class Pools(Creatable, Editable, mixins.DestroyModelMixin):
     def kubernetes(self, request: Request, pk: str) -> HttpResponse:
         """Its scaling policy as an autoscaling/v2 manifest, with prometheus-adapter's rules."""
         pool = self.get_object()
-        return manifest_file(pool, kubernetes.manifest(pool, **_asked(KubernetesNames, request)))
+        manifest = kubernetes.manifest(pool, **_asked(KubernetesNames, request))
+        return kubernetes.as_download(pool, manifest)
 
 
 class PoolPresets(APIView):

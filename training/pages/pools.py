@@ -8,8 +8,6 @@ from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, render
 from django.urls import reverse
 from django.utils import timezone
-from django.utils.http import content_disposition_header
-from django.utils.text import slugify
 
 from billing.models import Hold
 from core.access import Can
@@ -141,12 +139,6 @@ class ExportForm(Form, forms.Form):
     namespace = forms.CharField(required=False, help_text="Empty means default.")
 
 
-def manifest_file(pool: Pool, manifest: str) -> HttpResponse:
-    name = f"{slugify(pool.name) or 'pool'}-autoscaler.yaml"
-    headers = {"Content-Disposition": content_disposition_header(True, name)}
-    return HttpResponse(manifest, "application/yaml; charset=utf-8", headers=headers)
-
-
 @requires(Can.READ)
 def export(request: Request, pk: int) -> HttpResponse:
     pool, form, manifest = get_object_or_404(Pool, pk=pk), ExportForm(request.GET), ""
@@ -157,6 +149,6 @@ def export(request: Request, pk: int) -> HttpResponse:
         except ValidationError as refusal:
             show_refusal(form, refusal)
     if manifest and "download" in request.GET:
-        return manifest_file(pool, manifest)
+        return kubernetes.as_download(pool, manifest)
     context = {"pool": pool, "form": form, "manifest": manifest}
     return render(request, "pools/kubernetes.html", context)

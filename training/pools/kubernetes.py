@@ -7,6 +7,8 @@ from typing import Any
 
 import yaml
 from django.core.exceptions import ValidationError
+from django.http import HttpResponse
+from django.utils.http import content_disposition_header
 from django.utils.text import slugify
 
 from billing.bills.reading.shapes import GPU_TYPE
@@ -60,6 +62,12 @@ def manifest(pool: Pool, *, deployment: str = "", namespace: str = "default") ->
     documents = [_autoscaler(pool, deployment, namespace), _rules(pool, deployment, namespace)]
     comments = (textwrap.indent(textwrap.fill(note, 88), "# ") for note in _notes(pool))
     return "\n#\n".join(comments) + "\n" + "".join(f"---\n{_dump(one)}" for one in documents)
+
+
+def as_download(pool: Pool, manifest: str) -> HttpResponse:
+    name = f"{slugify(pool.name) or 'pool'}-autoscaler.yaml"
+    headers = {"Content-Disposition": content_disposition_header(True, name)}
+    return HttpResponse(manifest, "application/yaml; charset=utf-8", headers=headers)
 
 
 def _named_after(pool: Pool) -> str:
