@@ -1,25 +1,19 @@
 """The outbox. A mail is raised once and retried until sent; only a lost reply can repeat one."""
 
 import logging
-import smtplib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from datetime import datetime, timedelta
-from email.utils import parseaddr
 from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import ValidationError
-from django.core.mail import EmailMultiAlternatives, get_connection
-from django.core.mail.backends.smtp import EmailBackend as SmtpBackend
-from django.core.mail.message import sanitize_address
 from django.db import transaction
 from django.db.models import F, Q
 from django.template.loader import render_to_string
 from django.urls import reverse
 from django.utils import timezone
 
-from core import attention, audit, live, outages
+from core import attention, audit, live, outages, smtp
 from core.models import Mail, MailStatus
 from core.wakeups import wake
 
@@ -27,8 +21,6 @@ logger = logging.getLogger(__name__)
 
 NOT_CONFIGURED = "No mail server is set, so no mail can be sent. Set EMAIL_URL and restart."
 _LEASE = timedelta(minutes=2)
-# A server may scan a mail before it accepts it. Giving up sooner would deliver it at every try.
-_ACCEPTANCE_TIMEOUT_S = 50
 _RETRY_SECONDS = (5, 5, 10, 10, 15, 30, 30, 30, 60)
 # An address that is still refused after about an hour is most likely mistyped.
 _PATIENT_AFTER_ATTEMPTS = 70
@@ -102,11 +94,11 @@ def deliver_due() -> None:
 
 def _deliver(mail: Mail) -> None:
     try:
-        refused = _send(mail)
+        refused = smtp.send(mail)
         error = " ".join(f"{address} was refused: {why}" for address, why in refused.items())
     except Exception as failure:
         logger.warning("Could not send mail %s: %r", mail.pk, failure)
-        refused, error = dict.fromkeys(mail.undelivered, ""), _explain(failure)
+        refused, error = dict.fromkeys(mail.undelivered, ""), smtp.explain(failure)
     # Unrecorded, it would be sent again.
     outages.outlast(lambda: _record(mail, list(refused), error))
 
@@ -132,68 +124,6 @@ def _finish(mail: Mail, **fields: Any) -> None:
     unsent = Mail.objects.filter(pk=mail.pk).exclude(status=MailStatus.SENT)
     unsent.update(sending=False, **fields, **erased)
     live.publish("alerts")
-
-
-def _send(mail: Mail) -> dict[str, str]:
-    """Send to whoever still lacks it, and return those refused, with the server's reason."""
-    sender = parseaddr(settings.DEFAULT_FROM_EMAIL)[1]
-    message = EmailMultiAlternatives(
-        mail.subject,
-        mail.text,
-        to=list(filter(_on_the_wire, mail.recipients)),
-        alternatives=[(mail.html, "text/html")],
-        # A repeat after a crash has the same id, which lets mail clients drop it.
-        headers={
-            "Message-ID": f"<{mail.key}@{sender.rpartition('@')[2]}>",
-            "Auto-Submitted": "auto-generated",
-        },
-    )
-    backend = get_connection()
-    if not isinstance(backend, SmtpBackend):
-        backend.send_messages([message])
-        return {}
-    # Django's own send forgets recipients who are refused while others are accepted.
-    envelope = {sent: address for address in mail.undelivered if (sent := _on_the_wire(address))}
-    unusable = {a: "it is not a valid address." for a in mail.undelivered if not _on_the_wire(a)}
-    if not envelope:
-        return unusable
-    try:
-        backend.open()
-        assert backend.connection
-        assert backend.connection.sock
-        backend.connection.sock.settimeout(_ACCEPTANCE_TIMEOUT_S)
-        body = message.message().as_bytes(linesep="\r\n")  # type: ignore[call-arg]
-        refused = backend.connection.sendmail(sender, list(envelope), body)
-    except smtplib.SMTPRecipientsRefused as refusal:
-        refused = dict.fromkeys(envelope, (421, b"not tried")) | refusal.recipients
-    finally:
-        with suppress(OSError):  # a rude goodbye must not turn a sent mail into a retry
-            backend.close()
-    return unusable | {
-        envelope[address]: f"{code} {reply.decode(errors='replace')}."
-        for address, (code, reply) in refused.items()
-    }
-
-
-def _on_the_wire(address: str) -> str | None:
-    """None for the odd address that passes validation but has no ASCII form."""
-    try:
-        return sanitize_address(address, "utf-8")
-    except ValueError:
-        return None
-
-
-def _explain(failure: Exception) -> str:
-    server = f"{settings.EMAIL_HOST}:{settings.EMAIL_PORT or 25}"
-    if isinstance(failure, smtplib.SMTPAuthenticationError):
-        return f"{server} refused the user name or password in EMAIL_URL."
-    if isinstance(failure, smtplib.SMTPSenderRefused):
-        return f"{server} refused the sender {failure.sender}. Check GPULEDGER_MAIL_FROM."
-    if isinstance(failure, smtplib.SMTPResponseException):
-        reply = failure.smtp_error
-        text = reply.decode(errors="replace") if isinstance(reply, bytes) else reply
-        return f"{server} answered {failure.smtp_code} {text}"
-    return f"Could not send through {server}: {failure}. Check EMAIL_URL and the mail server."
 
 
 def undelivered() -> Iterator[attention.Item]:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from django.db import DatabaseError, connection
 
+import core.smtp
 from core import mail, outages
 from core.models import Mail
 from tests.core.test_outbox import deliver_for, queue
@@ -61,12 +62,12 @@ def test_a_mail_is_not_repeated_because_the_database_left_as_it_was_sent(
     queue()
     with ExitStack() as outage:
 
-        def send_and_lose_the_database(message, send=mail._send):
+        def send_and_lose_the_database(message, send=core.smtp.send):
             refused = send(message)
             outage.enter_context(database_away())
             return refused
 
-        monkeypatch.setattr(mail, "_send", send_and_lose_the_database)
+        monkeypatch.setattr(core.smtp, "send", send_and_lose_the_database)
         monkeypatch.setattr(outages, "sleep", lambda seconds: outage.close())
         mail.deliver_due()
     deliver_for(clock, minutes=5)
