@@ -5,6 +5,7 @@ import logging
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from time import sleep
 
 from django.db import DatabaseError, InterfaceError, OperationalError, connection
@@ -58,6 +59,24 @@ def suppressed() -> Iterator[None]:
     except Exception as error:
         if not behind(error):
             raise
+
+
+@dataclass
+class Step:
+    failed: bool = False
+
+
+@contextmanager
+def bugs_logged(logger: logging.Logger, message: str, *args: object) -> Iterator[Step]:
+    """For a step whose bug must not hold up others. The database's trouble is still raised."""
+    step = Step()
+    try:
+        yield step
+    except (OperationalError, InterfaceError):
+        raise
+    except Exception:
+        logger.exception(message, *args)
+        step.failed = True
 
 
 def outlast(write: Callable[[], object]) -> None:

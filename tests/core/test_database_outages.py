@@ -4,7 +4,7 @@ import logging
 from contextlib import ExitStack, contextmanager
 
 import pytest
-from django.db import DatabaseError, connection
+from django.db import DatabaseError, InterfaceError, OperationalError, connection
 
 import core.smtp
 from core import mail, outages
@@ -54,6 +54,25 @@ def test_a_bad_query_is_a_bug_and_keeps_its_traceback(db, caplog):
     outages.InOneLine().filter(record)
     assert outages.behind(raised.value) is None
     assert "Traceback" in logging.Formatter().format(record)
+
+
+def test_a_step_with_a_bug_is_logged_and_the_next_goes_ahead(caplog):
+    logger, failed = logging.getLogger(__name__), []
+    for parts in (0, 1):
+        with outages.bugs_logged(logger, "Could not split it in %s", parts) as step:
+            divmod(1, parts)
+        failed.append(step.failed)
+
+    assert failed == [True, False]
+    [record] = caplog.records
+    assert (record.message, record.exc_info[0]) == ("Could not split it in 0", ZeroDivisionError)
+
+
+@pytest.mark.parametrize("trouble", [OperationalError, InterfaceError])
+def test_a_step_is_not_blamed_for_the_databases_trouble(trouble, caplog):
+    with pytest.raises(trouble), outages.bugs_logged(logging.getLogger(__name__), "Failed"):
+        raise trouble
+    assert not caplog.records
 
 
 def test_a_mail_is_not_repeated_because_the_database_left_as_it_was_sent(

@@ -4,10 +4,10 @@ import logging
 from dataclasses import asdict
 from datetime import datetime, timedelta
 
-from django.db import InterfaceError, OperationalError, transaction
+from django.db import transaction
 from django.utils import timezone
 
-from core import live, pause
+from core import live, outages, pause
 from core.wakeups import wake
 from fleet import quotes
 from fleet.launching import sweep
@@ -32,12 +32,9 @@ def tend_due() -> None:
     if pause.is_on():
         return
     for pool_id in Pool.objects.filter(due_at__lte=timezone.now()).values_list("pk", flat=True):
-        try:
+        with outages.bugs_logged(logger, "Could not tend pool %s", pool_id) as tending:
             tend(pool_id)
-        except (OperationalError, InterfaceError):
-            raise
-        except Exception:  # one pool's trouble must not hold up the others
-            logger.exception("Could not tend pool %s", pool_id)
+        if tending.failed:
             Pool.objects.filter(pk=pool_id).update(due_at=timezone.now() + EVERY)
 
 

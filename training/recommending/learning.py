@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 
-from django.db import InterfaceError, OperationalError, transaction
+from django.db import transaction
 
+from core import outages
 from core.periods import from_seconds
 from fleet.models import Gpu
 from fleet.telemetry import history
@@ -29,13 +30,11 @@ _SHORTFALL = 1.1
 @contextmanager
 def _never_in_the_way() -> Iterator[None]:
     """A run must go on, and stop at its cap, even if nothing can be learned from it."""
-    try:
-        with transaction.atomic():
-            yield
-    except (OperationalError, InterfaceError):
-        raise
-    except Exception:
-        logger.exception("Could not compare a run with its prediction")
+    with (
+        outages.bugs_logged(logger, "Could not compare a run with its prediction"),
+        transaction.atomic(),
+    ):
+        yield
 
 
 def predict(attempt: Attempt) -> None:

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 from functools import partial
 
-from django.db import InterfaceError, OperationalError, transaction
+from django.db import transaction
 from django.utils import timezone
 
+from core import outages
 from training import lifecycle
 from training.models import Run, RunState
 from training.planning.planner import Planner
@@ -46,12 +47,9 @@ def run_once(*, with_queue: bool = True) -> bool:
 
 def _guarded(run_id: int, step: Callable[[], None]) -> None:
     """One run's trouble must not hold up the others."""
-    try:
+    with outages.bugs_logged(logger, "Could not advance run %s", run_id) as advancing:
         step()
-    except (OperationalError, InterfaceError):
-        raise
-    except Exception:
-        logger.exception("Could not advance run %s", run_id)
+    if advancing.failed:
         Run.objects.filter(pk=run_id).update(due_at=timezone.now() + LATER)
 
 
