@@ -1,7 +1,7 @@
 """Answering an agent's poll: store how its jobs stand, and say how they should."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 
@@ -13,7 +13,7 @@ from core import bulk, live, pause
 from core.periods import from_seconds
 from core.wakeups import wake
 from fleet.models import Host, HostStatus
-from training import lifecycle, logs, polling, progress, secrets
+from training import job_events, lifecycle, logs, polling, secrets
 from training.models import Job, Outcome, Run, Runner
 from training.planning import planner
 from training.protocol import JobStatus, Order, Orders, Poll, Spec, Stream
@@ -32,7 +32,7 @@ def answer(host: Host, poll: Poll) -> Orders:
     attached = host.status == HostStatus.ATTACHED
     if paused and poll.jobs and not (attached and _are_expected(host, poll.jobs)):
         if attached:
-            _hear(host, poll.address, now)
+            _hear({host.pk: poll.address}, now)
         raise NoOrdersError
     if not attached:
         return Orders([])
@@ -49,7 +49,7 @@ def answer(host: Host, poll: Poll) -> Orders:
     if reported:
         _note_superseded(host, list(reported))
     # Last, so that nobody takes it for stalled between hearing the host and storing its steps.
-    _hear(host, poll.address, now)
+    _hear({host.pk: poll.address}, now)
     return Orders(orders, polling.rest_seconds(now))
 
 
@@ -59,7 +59,6 @@ def answer_idle(requests: Sequence[tuple[int, bytes]]) -> list[bytes | None]:
     at_work = Job.objects.filter(host__in=asking, ended_at=None).values("host")
     attached = Host.objects.filter(pk__in=asking, status=HostStatus.ATTACHED)
     idle = set(attached.exclude(pk__in=at_work).values_list("pk", flat=True))
-    known = Runner.objects.in_bulk(idle)
     no_orders = msgspec.json.encode(Orders([], polling.rest_seconds(now)))
     replies: list[bytes | None] = [None] * len(requests)
     heard = {}
@@ -67,12 +66,8 @@ def answer_idle(requests: Sequence[tuple[int, bytes]]) -> list[bytes | None]:
         with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             if host_id in idle and not (poll := msgspec.json.decode(body, type=Poll)).jobs:
                 replies[position] = no_orders
-                if _is_news(known.get(host_id), poll.address, now):
-                    heard[host_id] = poll.address
-    rows = sorted(heard.items())
-    bulk.insert(Runner, ("host_id", "address"), rows, replacing=["host_id"], heard_at=now)
-    if heard.keys() - known.keys():
-        wake("training.schedule")
+                heard[host_id] = poll.address
+    _hear(heard, now)
     return replies
 
 
@@ -83,11 +78,16 @@ def _are_expected(host: Host, reported: list[JobStatus]) -> bool:
     return all(status.id in ends and (status.exit or not ends[status.id]) for status in reported)
 
 
-def _hear(host: Host, address: str, now: datetime) -> None:
-    known = Runner.objects.filter(host=host).first()
-    if _is_news(known, address, now):
-        Runner(host=host, heard_at=now, address=address).save()
-    if not known:
+def _hear(addresses: Mapping[int, str], now: datetime) -> None:
+    """Note that these hosts, by id, have asked for jobs."""
+    known = Runner.objects.in_bulk(addresses.keys())
+    news = sorted(
+        (host_id, address)
+        for host_id, address in addresses.items()
+        if _is_news(known.get(host_id), address, now)
+    )
+    bulk.insert(Runner, ("host_id", "address"), news, replacing=["host_id"], heard_at=now)
+    if addresses.keys() - known.keys():
         wake("training.schedule")
 
 
@@ -164,7 +164,7 @@ class _Exchange:
             logs.append(job, secrets.mask(log.text, hidden))
             job.log_offset = log.end
         if events := _unseen(status.events, job.events_offset):
-            progress.record(job, events.text, self._when, hidden)
+            job_events.record(job, events.text, self._when, hidden)
             job.events_offset = events.end
         # After a lost reply, the agent sends again from where we say, and its exit with that.
         streams = ((status.log, job.log_offset), (status.events, job.events_offset))

@@ -1,139 +1,16 @@
-"""What a job says of its training, and what follows from it: its pace, its risk and any stall."""
+"""What follows from a run's steps: its pace, its risk and any stall."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
 
-import msgspec
 from django.conf import settings
 from django.utils import timezone
 
-from training import lifecycle, secrets, stalls
 from training.costs import Cost
-from training.models import Attempt, Job, ProgressPoint, Run, RunState, TimelineEntry
-from training.protocol import Event
+from training.models import Attempt, Run, RunState
 
-_MOST_METRICS = 50
-_MOST_WARNINGS = 100
-_MOST_HELPERS = 12
-_POINTS_AN_ATTEMPT = 600
 _STALLED_AFTER_STEPS = 10
-_RUN_FIELDS = ["step", "total_steps", "metrics", "checkpoint_step", "checkpoint_at"]
-_RUN_FIELDS += ["checkpoint_path", "checkpoint_host", "helpers"]
-_ATTEMPT_FIELDS = ["resumed_step", "resumed_at", "step", "stepped_at", "step_seconds", "phase"]
-_decoder = msgspec.json.Decoder(Event)
-
-
-def record(job: Job, lines: str, when: Callable[[int], datetime], hidden: list[str]) -> None:
-    """The caller holds the run's lock. `when` turns the host's times into ours."""
-    attempt, run, points = job.attempt, job.attempt.run, []
-    stalled_at = attempt.stepped_at if run.stalled_since else None
-    for event in _events(lines):
-        at, text = when(event.time), secrets.mask(event.text, hidden)
-        if event.kind == "warning":
-            _warn(run, text)
-        elif event.kind == "queue" and event.depth is not None:
-            job.queue_depth, job.queue_depth_at = event.depth, at
-        elif job.node_rank:
-            continue
-        elif event.kind == "status":
-            _status(run, text[:100], event, at, hidden)
-        elif event.kind == "step":
-            event.metrics = {secrets.mask(name, hidden): v for name, v in event.metrics.items()}
-            points.append(_step(attempt, event, at))
-        elif event.kind == "resumed":
-            _resumed(attempt, event.step, at)
-        elif event.kind == "phase":
-            attempt.phase, attempt.stepped_at = text[:200], at
-        elif event.kind == "checkpoint":
-            _reach(attempt, max(event.step, attempt.step or 0), at)
-            run.checkpoint_step, run.checkpoint_at, run.checkpoint_path = event.step, at, text
-            only_there = not run.checkpoints_last and f"/{run.checkpoints}/" in f"{text}/"
-            run.checkpoint_host = job.host if only_there else None
-        run.total_steps = event.total or run.total_steps
-        if stalled_at and attempt.stepped_at != stalled_at:
-            stalls.end(attempt, at)
-            stalled_at = None
-    run.save(update_fields=_RUN_FIELDS)
-    attempt.save(update_fields=_ATTEMPT_FIELDS)
-    if points:
-        _keep(attempt, points)
-
-
-def _events(lines: str) -> Iterator[Event]:
-    for line in lines.split("\n"):
-        try:
-            yield _decoder.decode(line)
-        except (msgspec.DecodeError, RecursionError):
-            continue
-
-
-def _warn(run: Run, text: str) -> None:
-    warnings = run.timeline.filter(level=TimelineEntry.Level.WARNING)
-    if text and warnings.count() < _MOST_WARNINGS and not warnings.filter(text=text).exists():
-        lifecycle.note(run, text, warning=True)
-
-
-def _status(run: Run, name: str, event: Event, at: datetime, hidden: list[str]) -> None:
-    """As lists, because JSON objects lose their order on PostgreSQL."""
-    figures = [
-        [secrets.mask(label, hidden), secrets.mask(v, hidden) if isinstance(v, str) else v]
-        for label, v in event.status.items()
-    ]
-    helpers = {helper["name"]: helper for helper in run.helpers}
-    helpers[name] = {"name": name, "at": at.isoformat(), "status": figures}
-    run.helpers = list(helpers.values())[:_MOST_HELPERS]
-
-
-def _reach(attempt: Attempt, step: int, at: datetime) -> None:
-    if step != attempt.step:
-        attempt.stepped_at = at
-    attempt.step = attempt.run.step = step
-
-
-def _step(attempt: Attempt, event: Event, at: datetime) -> ProgressPoint:
-    run = attempt.run
-    _reach(attempt, event.step, at)
-    if seconds := event.step_seconds:
-        attempt.step_seconds = 0.7 * (attempt.step_seconds or seconds) + 0.3 * seconds
-    run.metrics = dict(list((run.metrics | event.metrics).items())[:_MOST_METRICS])
-    metrics = {name: value for name, value in event.metrics.items() if name in run.metrics}
-    return ProgressPoint(
-        attempt=attempt, at=at, step=event.step, step_seconds=seconds, metrics=metrics
-    )
-
-
-def _resumed(attempt: Attempt, step: int, at: datetime) -> None:
-    run = attempt.run
-    if attempt.resumed_at:
-        return
-    attempt.resumed_step, attempt.resumed_at = step, at
-    if step or run.step:
-        lost = max(0, (run.step or 0) - step)
-        redo = f"{lost:,} step{' is' if lost == 1 else 's are'} redone" if lost else "none is lost"
-        text = f"Attempt {attempt.number} resumed from step {step:,}, so {redo}."
-        lifecycle.note(run, text, warning=not step)
-    if step != run.checkpoint_step:  # it fell back, or a checkpoint's report never came
-        run.checkpoint_step, run.checkpoint_at, run.checkpoint_path = step or None, None, ""
-        run.checkpoint_host = run.checkpoint_host if step else None
-    _reach(attempt, step, at)
-
-
-def _keep(attempt: Attempt, points: list[ProgressPoint]) -> None:
-    """Past twice the number wanted, keep one in each equal stretch of time, and the newest."""
-    ProgressPoint.objects.bulk_create(points)
-    if attempt.points.count() <= 2 * _POINTS_AN_ATTEMPT:
-        return
-    rows = list(attempt.points.values_list("pk", "at", "metrics"))
-    first = rows[0][1]
-    stretch = max((rows[-1][1] - first) / _POINTS_AN_ATTEMPT, timedelta(milliseconds=1))
-    best: dict[int, tuple[int, int]] = {}
-    for pk, at, metrics in rows:
-        # One with more metrics wins, or those that are reported seldom would vanish.
-        slot = (at - first) // stretch
-        best[slot] = max(best.get(slot, (0, 0)), (len(metrics), pk))
-    attempt.points.exclude(pk__in=[rows[0][0], *(pk for _, pk in best.values())]).delete()
 
 
 def stalled_since(attempt: Attempt, heard_at: datetime) -> datetime | None:
