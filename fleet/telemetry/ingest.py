@@ -152,9 +152,12 @@ def _remeter_where_late(
     reports: dict[Host, list[Report]], instances: dict[int, Instance], now: datetime
 ) -> None:
     on_time_from = max(to_seconds(now - _LATE), to_seconds(now) // DAY * DAY)
+    late = defaultdict(list)
     for host, sent in reports.items():
         first = rollups.covered_seconds(sent[0].times[0], sent[0].interval).start
         instance = instances.get(host.instance_id or 0)
         # One that has ended has no next regular pass.
         if instance and (first < on_time_from or instance.state != InstanceState.RUNNING):
-            cost_facts.changed([instance.pk], from_seconds(first))
+            late[first // DAY * DAY].append(instance.pk)  # the meter redoes whole days
+    for midnight, instance_ids in late.items():
+        cost_facts.changed(instance_ids, from_seconds(midnight))

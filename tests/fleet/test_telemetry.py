@@ -183,7 +183,8 @@ def test_samples_coarsen_with_age_and_busy_seconds_outlive_them_all(world, agent
     assert list(HourRollup.objects.latest("start").activity.values()) == [[120, 120]]
 
 
-def test_a_batchs_queries_do_not_grow_with_its_hosts(world):
+@pytest.mark.parametrize("seconds_late", [0, 300])
+def test_a_batchs_queries_do_not_grow_with_its_hosts(world, seconds_late):
     agents = [world.enroll(name=f"node-{number}") for number in range(9)]
     for agent in agents:
         agent.report(1, 1)
@@ -192,6 +193,7 @@ def test_a_batchs_queries_do_not_grow_with_its_hosts(world):
         world.wait(seconds=5)
         for sender in senders:
             sender.send(sender.build([1, 1]))
+        world.wait(seconds=seconds_late)
         with CaptureQueriesContext(connection) as queries:
             inbox.drain_batch()
         return len(queries)
