@@ -1,9 +1,9 @@
 """The explorer's bars, for static/js/spend_chart.js. Floats here only place points."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
+from itertools import islice
 
 from billing.reports.explorer import Exploration, in_order
 from billing.reports.period import INTERVALS, Period, around
@@ -33,14 +33,14 @@ class _Bars(Chart):
 
 
 def over_time(found: Exploration, link: Callable[[Period], str]) -> Chart:
-    groups = [figures for figures in found.groups if figures.over_time]
+    groups = islice((figures for figures in found.groups if figures.over_time), _MOST_GROUPS + 2)
     none = found.dimension.none
     named = [(f.group.name, f.over_time, "faint" if f.group == none else "") for f in groups]
     if len(named) > _MOST_GROUPS + 1:
-        rest: dict[Period, Total] = defaultdict(Total)
-        for figures in groups[_MOST_GROUPS:]:
-            for bar, total in figures.over_time.items():
-                rest[bar] += total
+        rest = dict(found.whole.over_time)
+        for _, totals, _ in named[:_MOST_GROUPS]:
+            for bar, total in totals.items():
+                rest[bar] += -total
         named[_MOST_GROUPS:] = [("Others", rest, "")]
     links = {bar: link(bar) for bar in found.whole.over_time}
     hatch = any(total.billed for total in found.whole.over_time.values())

@@ -60,9 +60,9 @@ def breakdowns(spent: spend.Spend, query: dict[str, str]) -> dict[str, list[Shar
 @requires(Can.READ)
 def spend_page(request: Request) -> HttpResponse:
     question = Question(request.GET)
-    found = explorer.explore(question)
     if kind := request.GET.get("download"):
-        return explorer.download(kind, found, question)
+        return explorer.download(kind, explorer.explore(question), question)
+    found = explorer.to_show(question)
     month, total = question.selected_month, found.whole.total
     shares = breakdowns(question.spend(*BY_GROUPINGS), question.given)
     page = page_of(request, found.groups, size=25)
@@ -72,8 +72,9 @@ def spend_page(request: Request) -> HttpResponse:
 
     context = filters.context(request, question, "spend") | {
         "found": found,
+        "is_reused": found.as_of != question.now,
         "total": total,
-        "forecast": month == this_month() and month_end_at_this_rate(total, month, question.now),
+        "forecast": month == this_month() and month_end_at_this_rate(total, month, found.as_of),
         "since": month and closing.since_closing(month, question.now),
         "whole": _linked(found.whole, found, question),
         "page": page,

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, datetime
 from decimal import ROUND_HALF_UP, Decimal
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from django.db.models import Q
@@ -19,9 +19,12 @@ from billing.reports.sheets import Cell, Sheet, hours
 from billing.selection import Selection, one_of
 from billing.spend import Total
 from core.money import to_dollars
+from core.reuse import Reused
 
 _MOVERS_SHOWN = 5
 _HALF_A_CENT = 5_000
+# About a tenth of a second's work.
+_MANY_GROUPS = 2000
 
 
 class Question(Selection):
@@ -64,11 +67,21 @@ class Exploration:
     whole: Figures
     groups: list[Figures]
     """Largest first. One that spent only in the period before is here too."""
+    as_of: datetime
 
-    @property
+    @cached_property
     def movers(self) -> list[Figures]:
         moved = [figures for figures in self.groups if figures.moved]
         return sorted(moved, key=lambda figures: -abs(figures.change))[:_MOVERS_SHOWN]
+
+
+_recent = Reused[Exploration](lambda found: len(found.groups) > _MANY_GROUPS, renews=True)
+
+
+def to_show(question: Question) -> Exploration:
+    """One with thousands of groups may be half a minute old, as its `as_of` says."""
+    asked = (frozenset(question.cleaned_data.items()), question.today)
+    return _recent.get(asked, question.now, lambda: explore(question))
 
 
 def explore(question: Question) -> Exploration:
@@ -111,7 +124,8 @@ def explore(question: Question) -> Exploration:
         for figures in figures_for(value):
             figures.previous += total.micros
     ranked = sorted(groups.values(), key=lambda f: (-f.total.micros, -f.previous, f.group))
-    return Exploration(period, interval, dimension, compared, previous, unseen, whole, ranked)
+    periods = (compared, previous, unseen)
+    return Exploration(period, interval, dimension, *periods, whole, ranked, question.now)
 
 
 def _read(

@@ -113,7 +113,7 @@ class Chargeback(_Lines):
         return Chargeback(*shared, [found], self.closed, self.as_of, found.team)
 
 
-_recent = Reused[Chargeback](lambda whole: len(whole.lines) > _MANY_LINES)
+_recent = Reused[Chargeback](lambda whole: len(whole.lines) > _MANY_LINES, renews=True)
 
 
 def to_show(month: date, now: datetime, team: str = "", *, afresh: bool) -> Chargeback:

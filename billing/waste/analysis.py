@@ -25,7 +25,7 @@ class Analysis:
     efficiency: dict[Payer, efficiency.Efficiency]
 
 
-_recent = Reused[Analysis](lambda analysis: analysis.lines_read > _MANY_LINES)
+_recent = Reused[Analysis](lambda analysis: analysis.lines_read > _MANY_LINES, renews=True)
 
 
 def of_month(month: date, now: datetime) -> Analysis:

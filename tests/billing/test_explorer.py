@@ -1,17 +1,20 @@
 import html
 import json
 import re
-from datetime import date
+from datetime import date, timedelta
 from decimal import Decimal
 from urllib.parse import urlencode
 
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
 
 from billing.models import LedgerRow
+from billing.reports import explorer
 from billing.reports.dimensions import DIMENSIONS
 from billing.reports.period import Period, like_with_like, preset
+from core.reuse import Reused
 from tests.support.reports import csv_rows, enter, post_bill, workbook
 
 
@@ -173,6 +176,38 @@ def test_the_summaries_are_read_unless_one_run_is_asked_for_and_more_groups_add_
     for asked, summaries in (("by=owner", 2), ("by=run", 2), ("run=sweep", 0)):
         read = queries(f"/api/v1/spend/explore/?{asked}")
         assert sum("billing_dailyspend" in sql for sql in read) == summaries
+
+
+@pytest.mark.parametrize(("teams", "last"), [(8, ("Team 1", [1])), (10, ("Others", [4, 2]))])
+def test_the_chart_sums_the_groups_after_the_seventh_unless_there_is_only_one(
+    world, pages, teams, last
+):
+    for dollars in range(1, teams + 1):
+        enter(f"2026-11-0{3 - dollars % 2}", str(dollars), f"Team {dollars}")
+
+    series = pages.get("/spend/").context["chart"].series
+    assert (len(series), (series[-1].name, series[-1].y)) == (8, last)
+
+
+def test_a_page_of_very_many_groups_is_reused_and_says_so_but_downloads_are_fresh(
+    world, pages, monkeypatch
+):
+    monkeypatch.setattr(explorer, "_recent", Reused(lambda found: True))
+    enter("2026-11-02", "1", "First")
+    assert "as of" not in pages.get("/spend/").text
+    world.wait(seconds=5)
+    enter("2026-11-02", "2", "First")
+
+    def shown(query):
+        return pages.get(f"/spend/?{query}").context["total"].dollars
+
+    assert (shown("page=1"), shown("by=run"), shown("billed=true")) == (1, 3, 0)
+    assert (
+        f"as of {timezone.now() - timedelta(seconds=5):%H:%M:%S} UTC" in pages.get("/spend/").text
+    )
+    assert "First,3.0" in pages.get("/spend/?download=csv").text
+    world.wait(seconds=25)
+    assert shown("") == 3
 
 
 def test_a_question_that_cannot_be_answered_names_the_cause(api, pages):
