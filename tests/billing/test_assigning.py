@@ -89,3 +89,10 @@ def test_the_page_previews_before_it_assigns_and_names_what_cannot_move(world, p
     settle(world)
     assert by_team(world) == {"Speech": 2}
     assert world.get("audit-log/")["results"][0]["actor"] == "finance"
+
+
+def test_the_list_keeps_itself_current_unless_that_would_wipe_a_refusal(world, pages):
+    live = '<div id="unassigned" data-live>'
+
+    assert live in pages.get("/spend/unassigned/").text
+    assert live not in pages.post("/spend/unassigned/", {}).text

@@ -246,3 +246,11 @@ def test_a_large_fleets_page_may_be_reused_but_no_download_or_api_answer_is(
     assert pages.get("/spend/statements/").context["chargeback"].total == 5
     assert "7.00" in pages.get("/spend/statements/?download=csv").getvalue().decode()
     assert api.get("/api/v1/spend/statements/").json()["total"] == "7.00"
+
+
+def test_an_earlier_month_is_kept_from_one_spend_tab_to_the_next(clock, pages):
+    page = pages.get("/spend/statements/?month=2026-09").text
+
+    for tab in ("/spend/", "/spend/ledger/", "/spend/waste/", "/spend/unassigned/"):
+        assert f'<a href="{tab}?month=2026-09">' in page
+    assert '<a href="/spend/unassigned/">' in pages.get("/spend/statements/").text
