@@ -55,3 +55,24 @@ def test_a_budget_for_no_purpose_is_refused_and_not_taken_for_the_whole_organisa
     )
 
     assert "no purpose" in refusal["purpose"][0]
+
+
+def test_a_month_that_has_ended_shows_what_was_left_and_is_no_longer_on_track(world, page_as):
+    set_budget(world, "1000")
+    world.post("usage", gpu_type="H100", hours=1, cost_per_hour=850, purpose="tests")
+    world.go_to(2026, 12, 5)
+    pages = page_as("viewer")
+
+    page = pages.get("/budgets/?month=2026-11").text
+
+    assert "$150.00" in page
+    assert "Within budget" in page
+    assert "On track" in pages.get("/budgets/").text
+
+
+def test_what_came_under_watch_on_one_day_is_named_under_one_date(world, pages):
+    world.sync()
+
+    page = pages.get("/budgets/").text
+
+    assert "Watching began on 10 Nov 2026 for the fleet and AWS account main." in page
