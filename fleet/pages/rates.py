@@ -1,6 +1,8 @@
+from collections.abc import Iterable
 from typing import Any
 
 from django import forms
+from django.contrib import messages
 from django.db.models import OuterRef, Subquery
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, render
@@ -9,8 +11,9 @@ from django.utils import timezone
 
 from core.access import Can
 from core.pages.base import Form, Request, form_page, page_of, requires
-from fleet import rates
-from fleet.models import CloudAccount, Discount, Instance, Price, PriceCheck, Rate
+from core.pages.tags import exact_usd
+from fleet import catalogue, rates
+from fleet.models import CloudAccount, Discount, Instance, Market, Price, PriceCheck, Rate
 
 
 @requires(Can.READ)
@@ -28,6 +31,23 @@ def rate_list(request: Request) -> HttpResponse:
     return render(request, "spend/rates.html", context)
 
 
+class _Suggesting(forms.TextInput):
+    template_name = "forms/suggesting_input.html"
+
+    def __init__(self, suggestions: Iterable[str], attrs: dict[str, Any]) -> None:
+        super().__init__(attrs)
+        self.suggestions = sorted(suggestions)
+
+    def get_context(self, name: str, value: Any, attrs: Any) -> dict[str, Any]:
+        context = super().get_context(name, value, attrs | {"list": f"{name}_suggestions"})
+        return context | {"suggestions": self.suggestions}
+
+
+def _known_types() -> set[str]:
+    seen = Instance.objects.exclude(market=Market.ON_PREM).order_by()
+    return {*catalogue.instance_types(), *seen.values_list("instance_type", flat=True).distinct()}
+
+
 class TypeRateForm(Form, forms.ModelForm[Rate]):
     class Meta:
         model = Rate
@@ -40,7 +60,9 @@ class TypeRateForm(Form, forms.ModelForm[Rate]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.fields["instance_type"].required = True
+        field = self.fields["instance_type"]
+        self.known_types = _known_types()
+        field.required, field.widget = True, _Suggesting(self.known_types, field.widget.attrs)
 
 
 class MachineRateForm(Form, forms.ModelForm[Rate]):
@@ -68,6 +90,13 @@ def new_rate(request: Request, pk: int | None = None) -> HttpResponse:
 
     def save(form: forms.ModelForm[Rate]) -> str:
         rates.add_rate(rate, actor=request.user)
+        if isinstance(form, TypeRateForm) and rate.instance_type not in form.known_types:
+            # Not refused, since AWS may have a type that is newer than the catalogue.
+            messages.warning(
+                request,
+                f"No machine is a {rate.instance_type}, and the catalogue has no such type. "
+                "Check its spelling.",
+            )
         return f"The rate for {rate} is saved."
 
     return form_page(
@@ -77,8 +106,18 @@ def new_rate(request: Request, pk: int | None = None) -> HttpResponse:
         title=f"Set the rate of {machine or 'an instance type'}",
         submit="Save rate",
         back=machine.get_absolute_url() if machine else reverse("rates"),
+        context={"intro": _rate_in_force(machine) if machine else ""},
         instance=rate,
     )
+
+
+def _rate_in_force(machine: Instance) -> str:
+    begun = machine.rates.filter(starts_at__lte=timezone.now())
+    rate = begun.order_by("-id").first()
+    if not rate or rate.hourly_rate is None:
+        return "It has no rate of its own now."
+    unit = "GPU" if rate.per_gpu else "instance"
+    return f"Its rate is now {exact_usd(rate.hourly_rate)} per {unit}-hour."
 
 
 class DiscountForm(Form, forms.ModelForm[Discount]):

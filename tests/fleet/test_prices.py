@@ -65,3 +65,23 @@ def test_a_cached_price_outlasts_a_failing_pricing_api_which_is_not_hammered(wor
 
     assert price_of(world, instance)[:2] == ("2.000000", "live")
     assert aws.count("GetProducts") == 1
+
+
+def test_a_rate_for_a_type_that_nothing_knows_is_saved_with_a_warning(world, pages):
+    def save(instance_type):
+        form = {"market": "on_demand", "hourly_rate": 4, "starts_at": "2026-11-01T00:00"}
+        return pages.post("/spend/rates/new/", form | {"instance_type": instance_type}, follow=True)
+
+    assert "Check its spelling" not in save("g5.xlarge").text
+    assert "Check its spelling" in save("g5.xlarg").text
+    assert world.get("rates/")["count"] == 2
+
+
+def test_a_machines_rate_form_gives_the_rate_in_force_and_not_one_to_come(world, pages):
+    agent = world.enroll(gpu_hourly_rate="1.1")
+    agent.report(0)
+    url = f"/fleet/instances/{agent.instance.pk}/rate/"
+
+    assert pages.post(url, {"hourly_rate": 2, "starts_at": "2026-12-01T00:00"}).status_code == 302
+
+    assert "Its rate is now $1.10 per GPU-hour." in pages.get(url).text
