@@ -1,7 +1,7 @@
 from typing import Any
 
 from django import forms
-from django.db.models import F
+from django.db.models import F, Q, QuerySet
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, render
 from django.urls import reverse
@@ -14,6 +14,7 @@ from core.pages.base import Form, Request, confirm_page, form_page, page_of, req
 from core.widgets import LongSelect
 from fleet import allocations, placement
 from fleet.models import Allocation, Gpu, Host, HostStatus
+from fleet.pages.hosts import with_its_gpus
 
 
 @requires(Can.READ)
@@ -32,12 +33,12 @@ class AllocationForm(Form, forms.Form):
     team = forms.ModelChoiceField(Team.objects.all(), required=False)
     purpose = forms.CharField(max_length=100, required=False)
     host = forms.ModelChoiceField(
-        Host.objects.filter(status=HostStatus.ATTACHED, instance__state="running"),
+        Host.objects.none(),
         required=False,
         widget=LongSelect,
-        help_text="Leave it unchosen for the tightest fit.",
+        error_messages={"invalid_choice": "That host takes no new work now. Choose another."},
     )
-    count = forms.IntegerField(label="How many", initial=1, min_value=1, max_value=64)
+    count = forms.IntegerField(label="How many GPUs", initial=1, min_value=1, max_value=64)
     memory_mib = forms.IntegerField(
         label="Memory on a shared GPU, in MiB",
         required=False,
@@ -45,7 +46,9 @@ class AllocationForm(Form, forms.Form):
         max_value=10**7,
         help_text="Leave this and the next empty for whole GPUs.",
     )
-    mig_profile = forms.CharField(label="MIG profile", max_length=20, required=False)
+    mig_profile = forms.CharField(
+        label="MIG profile", max_length=20, required=False, help_text="Such as 3g.40gb."
+    )
     overcommit = forms.BooleanField(
         label="Promise more memory than a GPU has, if need be", required=False
     )
@@ -57,6 +60,23 @@ class AllocationForm(Form, forms.Form):
             team.queryset, team.required, team.empty_label = user.teams.all(), True, None
         if gpu:
             del self.fields["host"], self.fields["count"]
+        else:
+            host: Any = self.fields["host"]
+            host.queryset, host.label_from_instance = _hosts_on_offer(user), with_its_gpus
+            host.empty_label = "Any: the tightest fit"
+
+
+def _hosts_on_offer(user: User) -> QuerySet[Host]:
+    """Leaves out those that `allocations.allocate` would refuse, whatever was asked of them."""
+    hosts = (
+        Host.objects.filter(status=HostStatus.ATTACHED, instance__state="running", drained_at=None)
+        .exclude(instance__attempt__launch__run__gt="")
+        .exclude(instance__attempt__launch__for_pool__gt=0)
+    )
+    if not access.allows(user, Can.ADMINISTER):
+        hosts = hosts.filter(Q(instance__team__in=user.teams.all()) | Q(instance__team=None))
+    shown = ("name", "instance__gpu_count", "instance__gpu_model")
+    return hosts.select_related("instance").only(*shown)
 
 
 @requires(Can.OPERATE)

@@ -17,6 +17,14 @@ from fleet.models import EnrollmentToken, Host, HostStatus
 from gpuledger_agent import distribution
 
 
+def with_its_gpus(host: Host) -> str:
+    """Its label in a form that picks hosts."""
+    machine = host.instance
+    if not machine or not machine.gpu_count:
+        return host.name
+    return f"{host} · {machine.gpu_count.normalize():f} × {machine.gpu_model or 'GPU'}"
+
+
 @requires(Can.READ)
 def host_list(request: Request) -> HttpResponse:
     enrolled = Host.objects.exclude(status=HostStatus.RETIRED).select_related("instance")
@@ -33,6 +41,7 @@ class TokenForm(Form, forms.ModelForm[EnrollmentToken]):
     class Meta:
         model = EnrollmentToken
         fields = ["team", "purpose", "gpu_hourly_rate", "max_uses", "expires_at"]
+        labels = {"max_uses": "Hosts that may use the token", "expires_at": "The token expires at"}
 
 
 @requires(Can.ADMINISTER)

@@ -122,3 +122,17 @@ def test_eight_requests_at_once_never_double_book_a_gpu(world, api_as):
         answer.json()["results"][0]["gpu"] for answer in answers if answer.status_code == 201
     ]
     assert len(granted) == len(set(granted)) == 3
+
+
+def test_the_form_offers_only_hosts_that_the_user_could_be_given(world, page_as, pages):
+    world.post("teams", name="Speech")
+    host(world, 2, "shared")
+    world.enroll(name="of-speech", team="Speech").report(0)
+    pages.post(f"/fleet/hosts/{host(world, 1, 'in-repair').host_id}/drain/")
+
+    for_admin, for_ml = (p.get("/fleet/allocations/new/").text for p in (pages, page_as("ml")))
+
+    assert "shared · 2 × " in for_ml
+    assert "of-speech" in for_admin
+    assert "of-speech" not in for_ml
+    assert "in-repair ·" not in for_admin

@@ -11,6 +11,7 @@ from core.pages.base import Form
 from core.widgets import LongCheckboxes
 from fleet.models import Host, LaunchProfile
 from fleet.models.instances import GONE_STATES
+from fleet.pages.hosts import with_its_gpus
 from training.models import AllocationPolicy, Pool
 from training.pools import editing, prices, standing
 
@@ -43,15 +44,8 @@ class HostPoolForm(Form, forms.ModelForm[Pool]):
         hosts.widget = LongCheckboxes()
         offered = hosts_on_offer(self.instance).select_related("instance")
         hosts.queryset = offered.defer("latest", "instance__tags")
-        hosts.label_from_instance = _describe
+        hosts.label_from_instance = with_its_gpus
         hosts.widget.choices = list(iter(hosts.choices))  # the page goes through them twice
-
-
-def _describe(host: Host) -> str:
-    machine = host.instance
-    if not machine or not machine.gpu_count:
-        return host.name
-    return f"{host} · {machine.gpu_count.normalize():f} × {machine.gpu_model or 'GPU'}"
 
 
 class CloudPoolForm(Form, forms.ModelForm[Pool]):
