@@ -8,6 +8,8 @@ from fleet import interruptions
 from fleet.models import Interruption
 
 _MOST_BANNERS = 3
+_LEAST_HOURS = 24
+"""One interruption in ten minutes of running would top the list, at 600 per 100 hours."""
 
 
 @requires(Can.READ)
@@ -19,7 +21,8 @@ def history(request: Request) -> HttpResponse:
     context = {
         "page": page_of(request, rows.filter(**chosen), 25),
         "chosen": chosen,
-        "records": interruptions.worst_first(),
+        "records": sorted(interruptions.worst_first(), key=lambda r: r.hours < _LEAST_HOURS),
+        "least_hours": _LEAST_HOURS,
         "days": interruptions.RECORD_DAYS,
     }
     return render(request, "fleet/interruptions.html", context)

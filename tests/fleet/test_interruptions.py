@@ -208,3 +208,19 @@ def test_a_stopped_event_dated_at_the_next_start_does_not_erase_that_run(world, 
     world.sync()
 
     assert world.dollars() == 12 * 6
+
+
+def test_a_type_with_under_a_day_of_running_gets_no_rate_and_is_ranked_last(
+    world, aws, page_as, spot
+):
+    world.wait(hours=48)
+    aws.spot_price("g5.xlarge", 1)
+    brief = aws.launch_spot("g5.xlarge")
+    world.sync()
+    world.wait(minutes=10)
+    aws.interrupt(brief)
+    world.sync()
+
+    page = page_as("viewer").get("/fleet/interruptions/").text
+
+    assert page.index("p5.4xlarge") < page.index("g5.xlarge") < page.index("Too few hours")
