@@ -63,7 +63,7 @@ def test_lost_machines_are_recovered_from_up_to_their_own_limit(runs):
     assert runs.get(run)["reason"].endswith("It has no recovery left, having used 2.")
 
 
-def test_a_silent_host_is_replaced_and_its_job_is_stopped_when_it_comes_back(runs):
+def test_a_silent_host_is_replaced_and_its_job_is_stopped_when_it_comes_back(runs, pages):
     first, second = runs.host("first"), runs.host("second")
     run = runs.start(**S3)
     first.job.save(1000)
@@ -85,6 +85,7 @@ def test_a_silent_host_is_replaced_and_its_job_is_stopped_when_it_comes_back(run
     assert (runs.state(run), runs.get(run)["step"]) == ("running", 1000)
     assert outcomes(runs, run) == ["host_lost", None]
     assert "Attempt 2 resumed from step 1,000, so 100 steps are redone." in runs.timeline(run)
+    assert "It lost 100 steps." in pages.get(f"/runs/{runs.get(run)['id']}/").text
     assert "first is back. What is left of attempt 1 is stopped." in runs.timeline(run)
 
 

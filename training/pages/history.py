@@ -6,6 +6,7 @@ from datetime import datetime
 
 from training.models import Attempt, Run
 from training.models.attempts import OWN_FAULTS
+from training.waste import lost_steps
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Lane:
     attempt: Attempt | None
     """None for a wait that has led to no attempt."""
     stretches: list[Stretch]
+    lost_steps: int = 0
+    """Those that a later attempt went back behind."""
 
     @property
     def failed(self) -> bool:
@@ -46,6 +49,7 @@ def lanes(run: Run, attempts: Sequence[Attempt], now: datetime) -> list[Lane]:
                 start = until
         return found
 
+    lost = {attempt.number: steps for attempt, steps, *_ in lost_steps(attempts)}
     found, since = [], run.submitted_at
     for attempt in attempts:
         until = attempt.ended_at or end
@@ -55,7 +59,7 @@ def lanes(run: Run, attempts: Sequence[Attempt], now: datetime) -> list[Lane]:
             "working": attempt.ended_at or run.stalled_since or end,
             "stalled": until,
         }
-        found.append(Lane(attempt, stretches(since, **ends)))
+        found.append(Lane(attempt, stretches(since, **ends), lost.get(attempt.number, 0)))
         since = until
     if run.waiting_since or not attempts:
         found.append(Lane(None, stretches(since, waiting=end)))
