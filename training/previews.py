@@ -49,7 +49,7 @@ def of(run: Run, actor: User, planner: Planner) -> Preview:
 def warnings_for(run: Run, actor: User, planner: Planner) -> list[str]:
     """Without going through the queue, which would make a long sweep slow to submit."""
     entry = queue.entry_of(run, planner)
-    return _where_it_would_go(run, entry, actor, queue.board(planner), planner).warnings
+    return _where_it_would_go(run, entry, actor, queue.recent_board(planner), planner).warnings
 
 
 def _where_it_would_go(

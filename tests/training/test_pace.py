@@ -1,6 +1,7 @@
 """What is done less often as a fleet grows, and what must not wait even then."""
 
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 from django.core.cache import cache
@@ -10,7 +11,7 @@ from core.reuse import Reused
 from fleet.models import Gpu
 from training import polling, tasks
 from training.models import Run, Runner
-from training.scheduling import pace, scheduler
+from training.scheduling import pace, placing, queue, scheduler
 
 
 @pytest.mark.parametrize(
@@ -45,6 +46,20 @@ def test_in_a_large_fleet_the_queue_waits_for_its_turn_or_for_news(runs, world, 
     monkeypatch.setattr(tasks, "awake", lambda task: True)
     tasks.schedule()
     assert runs.state(other) == "starting"
+
+
+def test_a_sweep_surveys_a_large_fleet_once_and_its_runs_are_placed_by_a_fresh_survey(
+    runs, monkeypatch
+):
+    runs.host(gpus=2)
+    monkeypatch.setattr(queue, "_recent", Reused(lambda fleet: True))
+    with mock.patch.object(placing, "survey", wraps=placing.survey) as survey:
+        sweep = [runs.submit(name=f"sweep-{number}") for number in range(3)]
+    assert survey.call_count == 1
+
+    runs.host("late")
+    scheduler.run_once()
+    assert [runs.state(run) for run in sweep] == ["starting"] * 3
 
 
 def fail_its_gpu(host):

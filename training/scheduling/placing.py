@@ -4,16 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
+from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import ValidationError
-from django.db.models import Q, QuerySet
+from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 
 from core import heartbeats
 from fleet import allocations, placement, quotes, specs
 from fleet.models import Gpu, GpuState, Host, HostStatus, InstanceState, Interruption, Market
-from fleet.models.gpus import WORKING_STATES
+from fleet.models.gpus import WORKING_STATES, Reading
 from fleet.pricing.book import PriceBook
 from training import lifecycle
 from training.models import Attempt, Job, Outcome, Pool, Run, RunMarket, Runner, RunState
@@ -25,6 +26,14 @@ from training.scheduling.choosing import Card, Holder, Machine, Need, Seat
 ASKING_WITHIN = timedelta(seconds=25)
 _AVOIDED_FOR = timedelta(minutes=15)
 _COOLS_FOR = timedelta(seconds=30)
+_OF_INSTANCE = ("team", "purpose", "account", "region", "instance_type", "market", "gpu_count")
+# As plain values: five models for each host took most of a large fleet's survey.
+_ABOUT = {name: F(f"instance__{name}") for name in (*_OF_INSTANCE, "asked_to")} | {
+    "machine": F("instance"),
+    "for_run": F("instance__attempt__launch__run"),
+    "for_pool": F("instance__attempt__launch__for_pool"),
+    "hourly_micros": F("instance__cost__hourly_micros"),
+}
 
 
 def holders(now: datetime) -> dict[int, Holder]:
@@ -50,10 +59,10 @@ def survey(now: datetime, at_work: Mapping[int, Holder]) -> list[Machine]:
     taken = Job.objects.filter(attempt__in=lately).order_by("attempt")
     last_on = dict(taken.values_list("allocations__gpu", "attempt"))
     gpus = Gpu.objects.filter(host__in=runners.values("host"), present=True).with_state(now)
-    split = set(gpus.filter(latest__mig_enabled=True).values_list("pk", flat=True))
+    split = set(gpus.filter(latest__mig_enabled=True).order_by().values_list("pk", flat=True))
     columns = ("pk", "host", "uuid", "name", "state", "suspect", "promised_ppm")
     for pk, host_id, uuid, name, state, suspect, promised, mib in gpus.values_list(
-        *columns, "latest__memory_total_mib"
+        *columns, Reading("memory_total_mib")
     ):
         if machine := found.get(host_id):
             healthy = state in WORKING_STATES and not suspect and pk not in split
@@ -62,7 +71,7 @@ def survey(now: datetime, at_work: Mapping[int, Holder]) -> list[Machine]:
             free = healthy and (not promised if ours else state == GpuState.IDLE)
             holder = at_work.get(last_on.get(pk, 0)) if promised else None
             cooling = pk in last_on and not promised
-            machine.cards.append(Card(uuid, name, healthy, free, mib, holder, cooling))
+            machine.cards.append(Card(uuid, name, healthy, free, mib and int(mib), holder, cooling))
     return list(found.values())
 
 
@@ -74,33 +83,30 @@ def _machines(hosts: QuerySet[Host], now: datetime) -> dict[int, Machine]:
     pools = Pool.objects.current().in_bulk()
     grouped = dict(Pool.objects.current().values_list("hosts", "pk")) if pools else {}
     found, types = {}, specs.known() if pools else {}
-    lean = hosts.defer("latest", "identity_document")
-    for host in lean.select_related("instance__attempt__launch", "instance__cost"):
-        instance = host.instance
-        assert instance
-        launch = instance.attempt.launch if instance.attempt else None
+    described: QuerySet[Any] = hosts.annotate(**_ABOUT)
+    for host in described.values_list("pk", "name", "drained_at", *_ABOUT, named=True):
         machine = found[host.pk] = Machine(
             host.pk,
             host.name,
-            instance.team_id,
-            instance.account_id,
-            instance.region,
-            instance.instance_type,
-            spot=instance.market == Market.SPOT,
-            launched_by=launch.run if launch else "",
-            closed=bool(host.drained_at or instance.asked_to or instance.pk in ending),
+            host.team,
+            host.account,
+            host.region,
+            host.instance_type,
+            spot=host.market == Market.SPOT,
+            launched_by=host.for_run or "",
+            closed=bool(host.drained_at or host.asked_to or host.machine in ending),
             jobs_without_gpus=without_gpus[host.pk],
-            purpose=instance.purpose,
-            gpu_count=math.ceil(instance.gpu_count),
-            hourly_micros=instance.cost.hourly_micros if hasattr(instance, "cost") else None,
+            purpose=host.purpose,
+            gpu_count=math.ceil(host.gpu_count),
+            hourly_micros=host.hourly_micros,
             pool_id=grouped.get(host.pk),
         )
-        if launch and launch.for_pool:
-            pool = pools.get(launch.for_pool)
-            machine.pool_id, machine.pool_launched = launch.for_pool, True
-            machine.closed |= not pool or instance.pk in pool.draining
+        if host.for_pool:
+            pool = pools.get(host.for_pool)
+            machine.pool_id, machine.pool_launched = host.for_pool, True
+            machine.closed |= not pool or host.machine in pool.draining
             machine.shared = bool(pool and (pool.shared or not pool.team_id))
-            if spec := types.get(instance.instance_type):
+            if spec := types.get(host.instance_type):
                 machine.listed_model, machine.listed_mib = spec.gpu_model, spec.gpu_memory_mib or 0
     return found
 

@@ -2,11 +2,17 @@
 
 from datetime import datetime, timedelta
 
+from core.reuse import Reused
 from training.models import Priority, Quota, Run
 from training.planning import off_peak
 from training.planning.planner import Planner
 from training.scheduling import placing, queueing, quotas
+from training.scheduling.choosing import Holder, Machine
 from training.scheduling.queueing import Board, Entry
+
+_MANY_HOSTS = 200
+_Fleet = tuple[list[Machine], list[Holder]]
+_recent = Reused[_Fleet](lambda fleet: len(fleet[0]) > _MANY_HOSTS)
 
 
 def waiting(planner: Planner) -> list[tuple[Run, Entry]]:
@@ -42,7 +48,19 @@ def _postponed_until(run: Run, planner: Planner) -> datetime | None:
 
 
 def board(planner: Planner) -> Board:
-    holders = placing.holders(planner.now)
+    return _board(*_fleet(planner.now), planner.now)
+
+
+def recent_board(planner: Planner) -> Board:
+    """Only to `decide` on. In a large fleet, its hosts may be as they were half a minute ago."""
+    return _board(*_recent.get(None, planner.now, lambda: _fleet(planner.now)), planner.now)
+
+
+def _fleet(now: datetime) -> _Fleet:
+    holders = placing.holders(now)
+    return placing.survey(now, holders), list(holders.values())
+
+
+def _board(machines: list[Machine], holders: list[Holder], now: datetime) -> Board:
     limits = dict(Quota.objects.values_list("team", "gpus"))
-    machines = placing.survey(planner.now, holders)
-    return Board(machines, holders.values(), planner.now, limits, quotas.used() if limits else {})
+    return Board(machines, holders, now, limits, quotas.used() if limits else {})
