@@ -1,4 +1,4 @@
-"""Express lanes for agents' reports and idle polls, nearly all of a large fleet's requests.
+"""Express lanes for agents' reports and routine polls, nearly all of a large fleet's requests.
 
 Requests that arrive together share one look-up of credentials and one commit. A lane only ever
 answers with success. Anything else goes on to the ordinary view, which gives every refusal.

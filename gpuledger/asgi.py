@@ -18,7 +18,7 @@ from training import jobs  # noqa: E402
 
 
 def behind_express_lanes(ordinary: Any) -> ExpressLane:
-    polls = ExpressLane(ordinary, "/api/v1/agent/jobs/", jobs.answer_idle, 200)
+    polls = ExpressLane(ordinary, "/api/v1/agent/jobs/", jobs.answer_together, 200)
     return ExpressLane(polls, "/api/v1/agent/reports/", inbox.accept_together, 202)
 
 

@@ -1,10 +1,13 @@
 """Storing what a job says of its training: its steps, checkpoints, status and warnings."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 import msgspec
+from django.db.models import Count, QuerySet
 
+from core import bulk
 from training import lifecycle, secrets, stalls
 from training.models import Attempt, Job, ProgressPoint, Run, TimelineEntry
 from training.protocol import Event
@@ -13,14 +16,28 @@ _MOST_METRICS = 50
 _MOST_WARNINGS = 100
 _MOST_HELPERS = 12
 _POINTS_AN_ATTEMPT = 600
-_RUN_FIELDS = ["step", "total_steps", "metrics", "checkpoint_step", "checkpoint_at"]
-_RUN_FIELDS += ["checkpoint_path", "checkpoint_host", "helpers"]
-_ATTEMPT_FIELDS = ["resumed_step", "resumed_at", "step", "stepped_at", "step_seconds", "phase"]
+_CHECKPOINT = ("checkpoint_step", "checkpoint_at", "checkpoint_path", "checkpoint_host_id")
+RUN_FIELDS = ("step", "total_steps", "metrics", "helpers", *_CHECKPOINT)
+ATTEMPT_FIELDS = ("resumed_step", "resumed_at", "step", "stepped_at", "step_seconds", "phase")
+JOB_FIELDS = ("queue_depth", "queue_depth_at")
 _decoder = msgspec.json.Decoder(Event)
 
 
-def record(job: Job, lines: str, when: Callable[[int], datetime], hidden: list[str]) -> None:
-    """The caller holds the run's lock. `when` turns the host's times into ours."""
+class Point(NamedTuple):
+    """A `ProgressPoint` that is still to be stored."""
+
+    attempt_id: int
+    at: datetime
+    step: int
+    step_seconds: float | None
+    metrics: dict[str, float | None]
+
+
+def apply(job: Job, lines: str, when: Callable[[int], datetime], hidden: list[str]) -> list[Point]:
+    """The caller holds the run's lock, and saves the fields named above and the points.
+
+    `when` turns the host's times into ours.
+    """
     attempt, run, points = job.attempt, job.attempt.run, []
     stalled_at = attempt.stepped_at if run.stalled_since else None
     for event in _events(lines):
@@ -49,10 +66,7 @@ def record(job: Job, lines: str, when: Callable[[int], datetime], hidden: list[s
         if stalled_at and attempt.stepped_at != stalled_at:
             stalls.end(attempt, at)
             stalled_at = None
-    run.save(update_fields=_RUN_FIELDS)
-    attempt.save(update_fields=_ATTEMPT_FIELDS)
-    if points:
-        _keep(attempt, points)
+    return points
 
 
 def _events(lines: str) -> Iterator[Event]:
@@ -86,16 +100,14 @@ def _reach(attempt: Attempt, step: int, at: datetime) -> None:
     attempt.step = attempt.run.step = step
 
 
-def _step(attempt: Attempt, event: Event, at: datetime) -> ProgressPoint:
+def _step(attempt: Attempt, event: Event, at: datetime) -> Point:
     run = attempt.run
     _reach(attempt, event.step, at)
     if seconds := event.step_seconds:
         attempt.step_seconds = 0.7 * (attempt.step_seconds or seconds) + 0.3 * seconds
     run.metrics = dict(list((run.metrics | event.metrics).items())[:_MOST_METRICS])
     metrics = {name: value for name, value in event.metrics.items() if name in run.metrics}
-    return ProgressPoint(
-        attempt=attempt, at=at, step=event.step, step_seconds=seconds, metrics=metrics
-    )
+    return Point(attempt.pk, at, event.step, seconds, metrics)
 
 
 def _resumed(attempt: Attempt, step: int, at: datetime) -> None:
@@ -114,12 +126,17 @@ def _resumed(attempt: Attempt, step: int, at: datetime) -> None:
     _reach(attempt, step, at)
 
 
-def _keep(attempt: Attempt, points: list[ProgressPoint]) -> None:
-    """Past twice the number wanted, keep one in each equal stretch of time, and the newest."""
-    ProgressPoint.objects.bulk_create(points)
-    if attempt.points.count() <= 2 * _POINTS_AN_ATTEMPT:
-        return
-    rows = list(attempt.points.values_list("pk", "at", "metrics"))
+def keep(points: Sequence[Point]) -> None:
+    bulk.insert(ProgressPoint, Point._fields, points)
+    theirs = ProgressPoint.objects.filter(attempt__in={point.attempt_id for point in points})
+    counted = theirs.order_by().values("attempt").annotate(count=Count("*"))
+    for crowded in counted.filter(count__gt=2 * _POINTS_AN_ATTEMPT):
+        _thin(ProgressPoint.objects.filter(attempt=crowded["attempt"]))
+
+
+def _thin(points: QuerySet[ProgressPoint]) -> None:
+    """Keep one in each equal stretch of time, and the newest."""
+    rows = bulk.values(points, ("id", "at", "metrics"))
     first = rows[0][1]
     stretch = max((rows[-1][1] - first) / _POINTS_AN_ATTEMPT, timedelta(milliseconds=1))
     best: dict[int, tuple[int, int]] = {}
@@ -127,4 +144,4 @@ def _keep(attempt: Attempt, points: list[ProgressPoint]) -> None:
         # One with more metrics wins, or those that are reported seldom would vanish.
         slot = (at - first) // stretch
         best[slot] = max(best.get(slot, (0, 0)), (len(metrics), pk))
-    attempt.points.exclude(pk__in=[rows[0][0], *(pk for _, pk in best.values())]).delete()
+    points.exclude(pk__in=[rows[0][0], *(pk for _, pk in best.values())]).delete()

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
+from operator import attrgetter
 
 import msgspec
 from django.db import transaction
@@ -13,14 +14,18 @@ from core import bulk, live, pause
 from core.periods import from_seconds
 from core.wakeups import wake
 from fleet.models import Host, HostStatus
-from training import job_events, lifecycle, logs, polling, secrets
+from training import job_streams, lifecycle, logs, polling, secrets
+from training.job_streams import Streams
 from training.models import Job, Outcome, Run, Runner
 from training.planning import planner
-from training.protocol import JobStatus, Order, Orders, Poll, Spec, Stream
+from training.protocol import JobStatus, Order, Orders, Poll, Spec
 
 # Most polls are from idle hosts, and need not each be a write.
 _HEARD_EVERY = timedelta(seconds=8)
 _SUPERSEDED = "superseded"
+_standing = attrgetter(*job_streams.STANDING)
+_Polls = Mapping[int, tuple[int, Poll]]
+"""By its place among the requests: a host's id, and its poll."""
 
 
 class NoOrdersError(Exception):
@@ -37,13 +42,12 @@ def answer(host: Host, poll: Poll) -> Orders:
     if not attached:
         return Orders([])
     reported = {status.id: status for status in poll.jobs}
-    skew = now - from_seconds(poll.time / 1000)
     orders = []
     for job_id, run_id, key in host.jobs.filter(ended_at=None).values_list(
         "pk", "attempt__run", "key"
     ):
         with transaction.atomic():
-            exchange = _Exchange(job_id, run_id, now, skew)
+            exchange = _Exchange(job_id, run_id, now, _skew(poll, now))
             if order := exchange.make(reported.pop(key, None), paused=paused):
                 orders.append(order)
     if reported:
@@ -53,22 +57,62 @@ def answer(host: Host, poll: Poll) -> Orders:
     return Orders(orders, polling.rest_seconds(now))
 
 
-def answer_idle(requests: Sequence[tuple[int, bytes]]) -> list[bytes | None]:
-    """For the express lane: the polls of hosts that have no job, and are to have none."""
-    now, asking = timezone.now(), [host_id for host_id, _ in requests]
-    at_work = Job.objects.filter(host__in=asking, ended_at=None).values("host")
-    attached = Host.objects.filter(pk__in=asking, status=HostStatus.ATTACHED)
-    idle = set(attached.exclude(pk__in=at_work).values_list("pk", flat=True))
-    no_orders = msgspec.json.encode(Orders([], polling.rest_seconds(now)))
-    replies: list[bytes | None] = [None] * len(requests)
-    heard = {}
+def answer_together(requests: Sequence[tuple[int, bytes]]) -> list[bytes | None]:
+    """For the express lane: the polls in which no job begins or ends."""
+    now, polls = timezone.now(), {}
+    asking = Host.objects.filter(pk__in=[host_id for host_id, _ in requests])
+    attached = set(asking.filter(status=HostStatus.ATTACHED).values_list("pk", flat=True))
     for position, (host_id, body) in enumerate(requests):
         with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            if host_id in idle and not (poll := msgspec.json.decode(body, type=Poll)).jobs:
-                replies[position] = no_orders
-                heard[host_id] = poll.address
-    _hear(heard, now)
-    return replies
+            if host_id in attached:
+                polls[position] = host_id, msgspec.json.decode(body, type=Poll)
+    orders = _for_idle_hosts(polls) | _for_hosts_at_work(polls, now)
+    _hear({polls[position][0]: polls[position][1].address for position in orders}, now)
+    rest = polling.rest_seconds(now)
+    return [
+        msgspec.json.encode(Orders(orders[position], rest)) if position in orders else None
+        for position in range(len(requests))
+    ]
+
+
+def _for_idle_hosts(polls: _Polls) -> dict[int, list[Order]]:
+    idle = {position: host_id for position, (host_id, poll) in polls.items() if not poll.jobs}
+    waiting = Job.objects.filter(host__in=idle.values(), ended_at=None).order_by()
+    chosen = set(waiting.values_list("host", flat=True))
+    return {position: [] for position, host_id in idle.items() if host_id not in chosen}
+
+
+def _for_hosts_at_work(polls: _Polls, now: datetime) -> dict[int, list[Order]]:
+    at_work = {position: asked for position, asked in polls.items() if asked[1].jobs}
+    if not at_work or pause.is_on():
+        return {}
+    orders, streams = {}, Streams(now)
+    with transaction.atomic():
+        locked = job_streams.lock_open_jobs({host_id for host_id, _ in at_work.values()})
+        for position, (host_id, poll) in at_work.items():
+            jobs, reported = locked.get(host_id, {}), {status.id: status for status in poll.jobs}
+            if jobs.keys() == reported.keys() and all(_is_calm(jobs[k], reported[k]) for k in jobs):
+                for key, job in jobs.items():
+                    streams.take(job, reported[key], _skew(poll, now))
+                orders[position] = [_order(job, job.attempt.want, now) for job in jobs.values()]
+        streams.save()
+    return orders
+
+
+def _is_calm(job: Job, status: JobStatus) -> bool:
+    """Whether it has nothing new but its streams."""
+    starts = status.started and not job.started_at
+    ends = status.exit or (status.interrupted and not job.fault)
+    return job.accepted and status.port in (None, job.port) and not starts and not ends
+
+
+def _skew(poll: Poll, now: datetime) -> timedelta:
+    return now - from_seconds(poll.time / 1000)
+
+
+def _order(job: Job, want: str, now: datetime, spec: Spec | None = None) -> Order:
+    left = ((job.attempt.run.deadline or now) - now).total_seconds()
+    return Order(job.key, want, max(0, left), job.log_offset, job.events_offset, spec)  # type: ignore[arg-type]
 
 
 def _are_expected(host: Host, reported: list[JobStatus]) -> bool:
@@ -118,8 +162,7 @@ class _Exchange:
         job, spec = self.job, None
         if job.ended_at:
             return None
-        before = self._standing()
-        offsets = (job.log_offset, job.events_offset, job.offered)
+        before, offered = _standing(job), job.offered
         if status:
             self._store(status)
         elif job.accepted:
@@ -128,49 +171,31 @@ class _Exchange:
             self._end("stopped")
         elif not paused:
             spec = self._offer()
-        if self._standing() != before:
+        if _standing(job) != before:
             lifecycle.hasten(self.run)
-        if (self._standing(), (job.log_offset, job.events_offset, job.offered)) != (
-            before,
-            offsets,
-        ):
+        if (_standing(job), job.offered) != (before, offered):
             job.save()
             live.publish("runs")
         if job.ended_at or not (job.accepted or spec):
             return None
-        left = ((self.run.deadline or self.now) - self.now).total_seconds()
-        want = "run" if paused else job.attempt.want
-        return Order(job.key, want, max(0, left), job.log_offset, job.events_offset, spec)  # type: ignore[arg-type]
-
-    def _standing(self) -> tuple[object, ...]:
-        """What the scheduler should hear of at once."""
-        job = self.job
-        return (job.accepted, job.port, job.started_at, job.fault, job.ended_at)
-
-    def _when(self, milliseconds: int) -> datetime:
-        corrected = from_seconds(milliseconds / 1000) + self.skew
-        return max(self.job.attempt.placed_at, min(corrected, self.now))
+        return _order(job, "run" if paused else job.attempt.want, self.now, spec)
 
     def _store(self, status: JobStatus) -> None:
-        job, hidden = self.job, secrets.values_of(self.run)
+        job, streams = self.job, Streams(self.now)
         job.accepted, job.port = True, status.port or job.port
         if status.started and not job.started_at:
-            job.started_at = self._when(status.started)
+            job.started_at = streams.when(job, self.skew, status.started)
         if status.interrupted and not job.fault:
             job.fault, job.fault_detail = Outcome.PREEMPTED, f"AWS is reclaiming {job.host}."
-        if log := _unseen(status.log, job.log_offset):
-            if cut := log.start - job.log_offset:
-                logs.say(job, f"The host's copy of the log is capped: {cut:,} bytes were cut here.")
-            logs.append(job, secrets.mask(log.text, hidden))
-            job.log_offset = log.end
-        if events := _unseen(status.events, job.events_offset):
-            job_events.record(job, events.text, self._when, hidden)
-            job.events_offset = events.end
+        streams.take(job, status, self.skew)
+        streams.save()
         # After a lost reply, the agent sends again from where we say, and its exit with that.
-        streams = ((status.log, job.log_offset), (status.events, job.events_offset))
-        if status.exit and all(not stream or stream.end <= stored for stream, stored in streams):
-            self._end(status.exit.outcome or "failed", secrets.mask(status.exit.message, hidden))
-            job.ended_at, job.exit_code = self._when(status.exit.time), status.exit.code
+        sent = ((status.log, job.log_offset), (status.events, job.events_offset))
+        if status.exit and all(not stream or stream.end <= stored for stream, stored in sent):
+            message = secrets.mask(status.exit.message, secrets.values_of(self.run))
+            self._end(status.exit.outcome or "failed", message)
+            job.ended_at = streams.when(job, self.skew, status.exit.time)
+            job.exit_code = status.exit.code
 
     def _end(self, outcome: str, message: str = "") -> None:
         self.job.outcome, self.job.ended_at = outcome, self.now
@@ -214,7 +239,3 @@ class _Exchange:
             resume_from=run.resume_from.checkpoints if run.resume_from else "",
             expected_step=job.attempt.expected_step,
         )
-
-
-def _unseen(stream: Stream | None, stored: int) -> Stream | None:
-    return stream if stream and stored <= stream.start < stream.end else None

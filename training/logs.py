@@ -1,15 +1,19 @@
 """A run's log: the output of all its jobs, with the middle cut out once it is too long."""
 
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
-from django.db.models import QuerySet
+from django.db.models import OuterRef, QuerySet, Subquery
 
+from core import bulk
 from training.models import Job, LogChunk, Run
 
 KEPT_AT_THE_START = 1_000_000
 KEPT_AT_THE_END = 9_000_000
 _CHUNK = 16_000
+_COLUMNS = ("run_id", "job_id", "start", "end", "text")
 _LAST_LINES, _LONGEST_LINE = 20, 300
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
@@ -21,33 +25,53 @@ class Excerpt:
     """Give this as `after` to read on."""
 
 
-def append(job: Job, text: str) -> None:
-    """The caller holds the run's lock."""
-    if not (text := text.replace("\x00", "\ufffd")):
+def append(outputs: Sequence[tuple[Job, str]]) -> None:
+    """The caller holds the runs' locks."""
+    if not (outputs := [(job, text.replace("\x00", "\ufffd")) for job, text in outputs if text]):
         return
-    run = job.attempt.run
-    last = run.log_chunks.last()
-    goes_on = last is not None and last.job_id == job.pk
-    if not goes_on and (run.nodes > 1 or job.attempt.number > 1):
-        node = f", node {job.node_rank}" if run.nodes > 1 else ""
+    lasts = _last_chunks({job.attempt.run_id for job, _ in outputs})
+    grown, new = set[LogChunk](), list[LogChunk]()
+    for job, text in outputs:
+        run_id = job.attempt.run_id
+        last = lasts.get(run_id)
+        if last and last.job_id == job.pk and len(last.text) < _CHUNK:
+            last.text, last.end = last.text + text, last.end + len(text)
+            if last.pk:
+                grown.add(last)
+        else:
+            lasts[run_id] = _next_chunk(job, text, last)
+            new.append(lasts[run_id])
+    bulk.save(list(grown), ("text", "end"))
+    bulk.insert(LogChunk, _COLUMNS, map(attrgetter(*_COLUMNS), new))
+    for chunk in new:
+        if chunk.end > KEPT_AT_THE_START + KEPT_AT_THE_END:
+            middle = {"start__gte": KEPT_AT_THE_START, "end__lt": chunk.end - KEPT_AT_THE_END}
+            LogChunk.objects.filter(run=chunk.run_id, **middle).delete()
+
+
+def _last_chunks(run_ids: Collection[int]) -> dict[int, LogChunk]:
+    """By the run's id."""
+    last = LogChunk.objects.filter(run=OuterRef("pk")).reverse().values("pk")[:1]
+    of_each = Run.objects.filter(pk__in=run_ids).values(chunk=Subquery(last))
+    chunks = bulk.load(LogChunk.objects.filter(pk__in=of_each), ("id", *_COLUMNS))
+    return {chunk.run_id: chunk for chunk in chunks}
+
+
+def _next_chunk(job: Job, text: str, last: LogChunk | None) -> LogChunk:
+    attempt, start = job.attempt, last.end if last else 0
+    if not (last and last.job_id == job.pk) and (attempt.run.nodes > 1 or attempt.number > 1):
+        node = f", node {job.node_rank}" if attempt.run.nodes > 1 else ""
         new_line = "\n" if last and not last.text.endswith("\n") else ""
-        text = f"{new_line}--- Attempt {job.attempt.number}{node}, on {job.host} ---\n{text}"
-    start = last.end if last else 0
-    end = start + len(text)
-    if last and goes_on and len(last.text) < _CHUNK:
-        last.text, last.end = last.text + text, end
-        last.save(update_fields=["text", "end"])
-    else:
-        run.log_chunks.create(job=job, start=start, end=end, text=text)
-    if end > KEPT_AT_THE_START + KEPT_AT_THE_END:
-        run.log_chunks.filter(start__gte=KEPT_AT_THE_START, end__lt=end - KEPT_AT_THE_END).delete()
+        text = f"{new_line}--- Attempt {attempt.number}{node}, on {job.host} ---\n{text}"
+    place = {"start": start, "end": start + len(text)}
+    return LogChunk(run_id=attempt.run_id, job_id=job.pk, text=text, **place)
 
 
 def say(job: Job, message: str) -> None:
     """A line of our own among the job's."""
     last = job.log_chunks.last()
     new_line = "\n" if last and not last.text.endswith("\n") else ""
-    append(job, f"{new_line}[GPU Ledger] {message}\n")
+    append([(job, f"{new_line}[GPU Ledger] {message}\n")])
 
 
 def read(run: Run, *, after: int = 0, tail: int | None = None) -> Excerpt:

@@ -2,15 +2,19 @@ import asyncio
 import json
 
 import pytest
-from django.db import OperationalError, connections
+from django.db import OperationalError, connection, connections, transaction
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
+from core import pause
 from fleet.models import InboxItem
 from fleet.telemetry import inbox
 from gpuledger.asgi import behind_express_lanes
 from tests.support.runs import Runs
 from tests.support.world import claim
-from training.models import Runner
+from training import jobs, lifecycle
+from training.models import Job, ProgressPoint, Runner
+from training.scheduling import scheduler
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -144,3 +148,112 @@ def test_only_an_attached_host_with_no_job_is_told_that_it_has_none(world, lane)
     assert (statuses, lane.replies) == ([200] * 3 + [418] * 4, [{"jobs": []}] * 3)
     heard = Runner.objects.filter(heard_at=timezone.now()).values_list("host", "address")
     assert dict(heard) == dict.fromkeys([idle.agent.host_id, newcomer.host_id], "10.9.9.9")
+
+
+def poll_of(runner):
+    now = round(timezone.now().timestamp() * 1000)
+    statuses = [job.as_polled() for job in runner.jobs.values()]
+    return runner.agent.credential, json.dumps({"time": now, "jobs": statuses}).encode()
+
+
+def train(job, step):
+    job.print(f"step {step} on node {job.spec['node_rank']}, with hunter2-hunter2\n")
+    job.tell("step", step=step, total=100, step_seconds=0.5, metrics={"loss": 1 / step})
+    job.tell("queue", depth=step)
+    job.tell("status", text="Batch size", status={"Now": 32})
+    job.tell("warning", text=f"Slow at step {step}.")
+    job.save(step)
+
+
+def test_running_jobs_are_stored_and_answered_just_as_the_ordinary_view_would(world, lane):
+    runs, found = Runs(world), []
+    for way in ("lane", "view"):
+        nodes = [runs.host(f"{way}-{rank}") for rank in range(2)]
+        run = runs.start(nodes=2, secrets={"TOKEN": "hunter2-hunter2"})
+        runs.work()
+        for step in (1, 2):
+            for node in nodes:
+                train(node.job, step)
+            if way == "lane":
+                assert lane.post(*map(poll_of, nodes), poll_of(nodes[0]), to="jobs") == [200] * 3
+                for node, reply in zip(nodes, lane.replies[-3:], strict=False):
+                    [node.job.order] = reply["jobs"]
+            else:
+                for node in nodes:
+                    node.poll()
+        run.refresh_from_db()
+        points = ProgressPoint.objects.filter(attempt__run=run)
+        found.append(
+            {
+                "log": runs.log(run).replace(way, "node"),
+                "warnings": runs.timeline(run)[-2:],
+                "progress": (run.step, run.total_steps, run.metrics, run.helpers),
+                "checkpoint": (run.checkpoint_step, run.checkpoint_host.name[-1]),
+                "attempt": run.attempts.values_list("step", "stepped_at", "step_seconds").get(),
+                "points": list(points.values_list("at", "step", "metrics")),
+                "depths": [job.queue_depth for job in Job.objects.filter(attempt__run=run)],
+                "orders": [node.job.order | {"id": "", "spec": None} for node in nodes],
+            }
+        )
+
+    by_lane, by_view = found
+    assert by_lane == by_view
+    assert (by_lane["progress"][0], len(by_lane["points"]), by_lane["depths"]) == (2, 2, [2, 2])
+    assert (by_lane["log"].count("step 2 on node"), "hunter2" in by_lane["log"]) == (2, False)
+
+
+def test_a_poll_in_which_a_job_begins_or_ends_is_left_to_the_ordinary_view(world, lane):
+    runs = Runs(world)
+    box = runs.host()
+    run = runs.start()
+    calm, job = box.job.status, Job.objects.filter(attempt__run=run)
+    box.job.print("unsent\n")
+
+    def status_with(**news):
+        box.job.status = calm | news
+        return lane.post(poll_of(box), to="jobs")[0]
+
+    exit_ = {"outcome": "succeeded", "time": calm["started"]}
+    for news in ({"exit": exit_}, {"interrupted": True}, {"port": 1}, {"id": "0" * 32}):
+        assert status_with(**news) == 418, news
+    for field, not_yet in (("accepted", False), ("started_at", None)):
+        was = job.values(field).get()
+        job.update(**{field: not_yet})
+        assert status_with() == 418, field
+        job.update(**was)
+    pause.pause(actor=None)
+    assert (status_with(), runs.log(run)) == (418, "")
+    pause.resume(actor=None)
+    world.post(f"runs/{run.pk}/cancel")
+    scheduler.run_once()
+    assert (status_with(), runs.log(run)) == (200, "unsent\n")
+    assert lane.replies[-1]["jobs"][0]["want"] == "stop"
+
+
+@pytest.mark.skipif(connection.vendor == "sqlite", reason="It has no locks on rows.")
+def test_a_run_that_is_locked_holds_up_no_other_hosts_poll(world, lane):
+    runs = Runs(world)
+    first, second = runs.host("first"), runs.host("second")
+    runs.start(), runs.start()
+
+    with transaction.atomic():
+        lifecycle.lock(first.job.spec["run_id"])
+        assert lane.post(poll_of(first), poll_of(second), to="jobs") == [418, 200]
+
+
+def test_the_queries_for_running_jobs_do_not_grow_with_their_hosts(world):
+    runs = Runs(world)
+    hosts = [runs.host(f"node-{number}") for number in range(4)]
+    for _ in hosts:
+        runs.submit()
+    runs.work()
+
+    def queries_for(asking):
+        for host in asking:
+            host.job.print("step 1\n")
+            host.job.tell("step", step=1)
+        with CaptureQueriesContext(connection) as queries:
+            assert all(jobs.answer_together([(h.agent.host_id, poll_of(h)[1]) for h in asking]))
+        return len(queries)
+
+    assert queries_for(hosts[:1]) == queries_for(hosts[1:])
