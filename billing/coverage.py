@@ -1,9 +1,12 @@
 """Whether we saw the whole of a month."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
 
 from django.db.models import Max
+from django.utils.text import get_text_list
 
 from billing.models import BillAccount, OpeningBalance
 from core.models import Organisation
@@ -26,6 +29,15 @@ def gaps(month: date) -> list[Gap]:
     if (installed := Organisation.get().watching_since) > start:
         found.insert(0, Gap("the fleet", installed))
     return found
+
+
+def in_words(found: Sequence[Gap]) -> str:
+    """Empty if there are none."""
+    by_day = defaultdict(list)
+    for gap in sorted(found, key=lambda gap: gap.watched_since.date()):
+        by_day[gap.watched_since.date()].append(gap.what)
+    each = (f"on {d.day} {d:%b %Y} for {get_text_list(what, 'and')}" for d, what in by_day.items())
+    return f"Watching began {', and '.join(each)}." if found else ""
 
 
 def billed_through(month: date) -> date | None:

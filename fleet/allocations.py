@@ -1,21 +1,23 @@
 """Which run holds which GPU. Billing charges each share of a machine to its holder."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from copy import copy
 from datetime import datetime
 from fractions import Fraction
+from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db import transaction
-from django.db.models import Q, QuerySet
+from django.db.models import Case, Q, QuerySet, Value, When
+from django.template.defaultfilters import pluralize
 from django.utils import timezone
 
 from core import access, attention, audit, live, locks, notifications, teams
 from core.models import Team
 from fleet import cost_facts, placement
-from fleet.models import Allocation, Gpu, GpuState, Host
+from fleet.models import Allocation, Gpu, GpuState, Host, Interruption
 from fleet.models.gpus import WHOLE_PPM, WORKING_STATES
 
 # MIG GPUs with fewer than the usual seven slices.
@@ -47,14 +49,9 @@ def allocate(
         gpus = gpus.exclude(host__instance__attempt__launch__for_pool__gt=0)
     if actor and not access.allows(actor, access.Can.ADMINISTER):
         gpus = gpus.filter(Q(host__instance__team=team) | Q(host__instance__team=None))
-    usable = gpus.filter(state__in=WORKING_STATES, suspect="", host__drained_at=None)
-    usable = usable.filter(host__instance__asked_to="").exclude(
-        host__instance__interruptions__deadline__gt=now
-    )
-    if not gpu_uuids and not need.mig_profile:
-        usable = usable.exclude(promised_ppm=0, state=GpuState.ALLOCATED)
-    if not (grants := placement.place(need, _cards(list(usable)))):
-        raise ValidationError(_why_not(need, gpus.count(), usable.count()))
+    gpus = gpus.annotate(obstacle=_obstacle(now, in_use_too=not (gpu_uuids or need.mig_profile)))
+    if not (grants := placement.place(need, _cards(list(gpus.filter(obstacle=""))))):
+        raise ValidationError(_why_not(need, gpus))
     owner = (owner or str(actor or ""))[:100]
     payer = {"team": team, "purpose": teams.purpose_named(purpose), "owner": owner}
     made = Allocation.objects.bulk_create(
@@ -64,6 +61,24 @@ def allocate(
         audit.record(actor, "created", allocation, {"size": (None, allocation.size)})
     _changed({grant.gpu_id for grant in grants}, now)
     return made
+
+
+def _obstacle(now: datetime, *, in_use_too: bool) -> Case:
+    """Why a GPU can take no work, in words, or empty."""
+    noticed = Interruption.objects.filter(deadline__gt=now).values("instance")
+    obstacles = {
+        "failed": Q(state=GpuState.FAILED),
+        "recovering": Q(state=GpuState.RECOVERING),
+        "silent": ~Q(state__in=WORKING_STATES),
+        "suspect": Q(suspect__gt=""),
+        "drained": Q(host__drained_at__isnull=False),
+        "about to stop": Q(host__instance__asked_to__gt="") | Q(host__instance__in=noticed),
+    }
+    if in_use_too:
+        obstacles["in use without an allocation"] = Q(promised_ppm=0, state=GpuState.ALLOCATED)
+    return Case(
+        *(When(why, then=Value(words)) for words, why in obstacles.items()), default=Value("")
+    )
 
 
 def _cards(gpus: Sequence[Gpu]) -> list[placement.Card]:
@@ -93,14 +108,19 @@ def _cards(gpus: Sequence[Gpu]) -> list[placement.Card]:
     return cards
 
 
-def _why_not(need: placement.Need, in_reach: int, usable: int) -> str:
-    what = f"free {need.mig_profile} MIG device" if need.mig_profile else "free GPU"
-    what = f"GPU with {need.memory_mib:,} MiB unpromised" if need.memory_mib else what
-    return (
-        f"No one host has {need.count} × {what}. Of the {in_reach} GPUs that you could use, "
-        f"{in_reach - usable} are failed, recovering, silent, suspect, drained, about to stop, "
-        "or in use without an allocation."
+def _why_not(need: placement.Need, gpus: QuerySet[Any]) -> str:
+    """`gpus` are those in reach, each with its obstacle."""
+    counts = Counter(
+        obstacle or ("allocated" if promised else "free")
+        for obstacle, promised in gpus.values_list("obstacle", "promised_ppm")
     )
+    if not counts:
+        return "There is no GPU there that you could use."
+    s = pluralize(need.count)
+    what = f"free {need.mig_profile} MIG device{s}" if need.mig_profile else f"free GPU{s}"
+    what = f"GPU{s} with {need.memory_mib:,} MiB unpromised" if need.memory_mib else what
+    states = ", ".join(f"{count:,} {words}" for words, count in counts.most_common())
+    return f"No one host has {need.count} {what}. Of the GPUs that you could use: {states}."
 
 
 @transaction.atomic

@@ -17,6 +17,6 @@ def context(month: date) -> dict[str, Any]:
         "is_this_month": month == this_month(),
         "billed_through": coverage.billed_through(month),
         "counted_twice": coverage.counted_twice(month) if has_balance else "",
-        "gaps": coverage.gaps(month),
+        "watching_began": coverage.in_words(coverage.gaps(month)),
         "has_opening_balance": has_balance,
     }

@@ -17,13 +17,12 @@ def of_month(month: date, now: datetime) -> Iterator[str]:
     if Posting.objects.filter(live=True, stale=True, day__gte=month, day__lt=end).exists():
         yield "A late change has yet to be applied to the billed cost."
     if gaps := coverage.gaps(month):
-        began = ", and ".join(f"on {_day(gap.watched_since)} for {gap.what}" for gap in gaps)
         missing = "Machines that were gone by then are missing."
         if OpeningBalance.objects.filter(month=month).exists():
             missing = "An opening balance stands for what came before."
         elif billed := coverage.billed_through(month):
             missing = f"The bill fills in the accounts that it covers, through {_day(billed)}."
-        yield f"Only part of {month:%B} was watched. Watching began {began}. {missing}"
+        yield f"Only part of {month:%B} was watched. {coverage.in_words(gaps)} {missing}"
     if twice := coverage.counted_twice(month):
         yield twice
     if waiting := _accounts_without_a_final_bill(month):

@@ -32,8 +32,20 @@ def test_whole_gpus_come_from_one_host_and_the_tightest(world):
     small = host(world, 4, "small")
 
     assert {row["host"] for row in allocate(world, count=3)} == {small.host_id}
-    assert (
-        "No one host has 9" in world.post("allocations", run="x", count=9, expect=[400])["detail"]
+
+
+def test_a_refusal_counts_what_stands_in_the_way(world):
+    def refusal(**asked):
+        return world.post("allocations", run="x", expect=[400], **asked)["detail"]
+
+    assert refusal() == "There is no GPU there that you could use."
+    world.post(f"hosts/{host(world, 8, 'large').host_id}/drain")
+    world.enroll("small").report(0, 0, 0, 0, 0, 0, 95)
+    allocate(world, count=2)
+
+    assert refusal(count=5) == (
+        "No one host has 5 free GPUs. Of the GPUs that you could use: "
+        "8 drained, 4 free, 2 allocated, 1 in use without an allocation."
     )
 
 
