@@ -12,7 +12,7 @@ from core import teams
 from core.models import User
 from core.periods import HOUR, midnight, next_month, this_month, to_seconds
 from fleet import allocations
-from fleet.health import tracking
+from fleet.health import upkeep
 from fleet.launching import driver, profiles, requests
 from fleet.models import Allocation, CloudAccount, Launch, LaunchProfile, Market, RegionSync
 from fleet.placement import Need
@@ -117,4 +117,4 @@ def share_out_gpus(agents: Agents, admin: User, ml: User) -> None:
     give("shared-mig", range(1), Need(mig_profile="3g.40gb"), "reranker-eval", "Product", admin)
     if hot := machines.get("rack-1-node-2"):
         reason = "GPU 2 runs hot, so the fans are to be replaced."
-        tracking.drain(agents.host_of(hot), reason=reason, actor=admin)
+        upkeep.drain(agents.host_of(hot), reason=reason, actor=admin)

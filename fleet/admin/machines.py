@@ -7,7 +7,7 @@ from django.shortcuts import redirect
 
 from core.admin.base import AddOnlyAdmin, EditableAdmin, ReadOnlyAdmin, service_action
 from fleet import allocations, claims, hosts, ownership
-from fleet.health import tracking
+from fleet.health import upkeep
 from fleet.models import (
     Allocation,
     Assignment,
@@ -109,8 +109,8 @@ class HostAdmin(ReadOnlyAdmin):
     actions = [
         service_action("Approve", claims.approve),
         service_action("Retire", hosts.retire),
-        service_action("Drain", tracking.drain),
-        service_action("Restore", tracking.restore),
+        service_action("Drain", upkeep.drain),
+        service_action("Restore", upkeep.restore),
     ]
 
 
@@ -119,7 +119,7 @@ class GpuAdmin(ReadOnlyAdmin):
     list_display = ["uuid", "name", "host", "index", "health", "suspect", "present", "sampled_at"]
     list_filter = ["health", "present", "name"]
     search_fields = ["uuid", "host__name"]
-    actions = [service_action("Mark as repaired", tracking.mark_repaired)]
+    actions = [service_action("Mark as repaired", upkeep.mark_repaired)]
 
 
 @admin.register(Allocation)

@@ -14,7 +14,7 @@ from core.access import Can
 from core.api.base import Resource
 from core.periods import EPOCH, from_seconds
 from fleet.filters import GpuFilter
-from fleet.health import tracking
+from fleet.health import upkeep
 from fleet.models import Gpu, GpuState
 from fleet.telemetry import history
 
@@ -130,7 +130,7 @@ class Gpus(Resource):
     @action(detail=True, methods=["post"])
     def repaired(self, request: Request, uuid: str) -> Response:
         """Begin a failed GPU's probation now."""
-        tracking.mark_repaired(self.get_object(), actor=self.actor)
+        upkeep.mark_repaired(self.get_object(), actor=self.actor)
         return Response(GpuSerializer(self.get_object()).data)
 
     @extend_schema(parameters=[RangeSerializer], responses=SamplesSerializer)

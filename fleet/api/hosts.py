@@ -9,7 +9,7 @@ from rest_framework.response import Response
 from core.access import Can
 from core.api.base import Creatable, Resource, Serializer, ShownOnce, Strict, optional_team
 from fleet import claims, hosts
-from fleet.health import tracking
+from fleet.health import upkeep
 from fleet.models import EnrollmentToken, Host
 
 
@@ -60,13 +60,13 @@ class Hosts(Resource):
         """It takes no new work. What runs on it carries on."""
         asked = DrainSerializer(data=request.data)
         asked.is_valid(raise_exception=True)
-        tracking.drain(host := self.get_object(), **asked.validated_data, actor=self.actor)
+        upkeep.drain(host := self.get_object(), **asked.validated_data, actor=self.actor)
         return self.answer_with(host)
 
     @extend_schema(request=None)
     @action(detail=True, methods=["post"], to_write=Can.OPERATE)
     def restore(self, request: Request, pk: str) -> Response:
-        tracking.restore(host := self.get_object(), actor=self.actor)
+        upkeep.restore(host := self.get_object(), actor=self.actor)
         return self.answer_with(host)
 
     @extend_schema(request=None)

@@ -11,7 +11,7 @@ from django.views.decorators.http import require_POST
 from core import access
 from core.access import Can
 from core.pages.base import Form, Request, confirm_page, done, form_page, page_of, requires
-from fleet.health import summary, tracking
+from fleet.health import summary, upkeep
 from fleet.models import Gpu, GpuHealthChange, GpuState, Host, HostStatus
 from fleet.pages import tiles
 
@@ -53,7 +53,7 @@ def drain(request: Request, pk: int) -> HttpResponse:
     access.check_operates(request.user, host.team_id)
 
     def save(form: DrainForm) -> str:
-        tracking.drain(host, reason=form.cleaned_data["reason"], actor=request.user)
+        upkeep.drain(host, reason=form.cleaned_data["reason"], actor=request.user)
         return f"{host} is drained."
 
     return form_page(
@@ -70,7 +70,7 @@ def drain(request: Request, pk: int) -> HttpResponse:
 @requires(Can.OPERATE)
 @require_POST
 def restore(request: Request, pk: int) -> HttpResponse:
-    tracking.restore(host := get_object_or_404(Host, pk=pk), actor=request.user)
+    upkeep.restore(host := get_object_or_404(Host, pk=pk), actor=request.user)
     return done(request, f"{host} takes work again.", _page_of(host))
 
 
@@ -86,7 +86,7 @@ def mark_repaired(request: Request, pk: int) -> HttpResponse:
         word, consequence = "removed", "It leaves the fleet. An on-prem host stops paying for it."
     return confirm_page(
         request,
-        lambda: tracking.mark_repaired(gpu, actor=request.user),
+        lambda: upkeep.mark_repaired(gpu, actor=request.user),
         title=f"Mark {gpu} as {word}?",
         consequence=consequence,
         submit=f"Mark as {word}",
