@@ -10,7 +10,7 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db import transaction
-from django.db.models import Case, Q, QuerySet, Value, When
+from django.db.models import Case, Q, QuerySet, Value, When, prefetch_related_objects
 from django.template.defaultfilters import pluralize
 from django.utils import timezone
 
@@ -57,6 +57,7 @@ def allocate(
     made = Allocation.objects.bulk_create(
         Allocation(run=run, started_at=now, **payer, **vars(grant)) for grant in grants
     )
+    prefetch_related_objects(made, "gpu__host")  # the audit log names them
     for allocation in made:
         audit.record(actor, "created", allocation, {"size": (None, allocation.size)})
     _changed({grant.gpu_id for grant in grants}, now)
