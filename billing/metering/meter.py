@@ -6,7 +6,7 @@ from dataclasses import asdict
 from datetime import datetime
 from fractions import Fraction
 
-from django.db import InterfaceError, OperationalError, transaction
+from django.db import transaction
 from django.db.models import Min, Q
 from django.utils import timezone
 
@@ -14,7 +14,7 @@ from billing import ledger
 from billing.metering import rules
 from billing.metering.facts import Facts
 from billing.models import Kind, LedgerRow, MeteringRequest
-from core import live
+from core import live, outages
 from core.periods import DAY, from_seconds, to_seconds
 from core.wakeups import wake
 from fleet.models import Instance, InstanceCost
@@ -52,14 +52,9 @@ def meter_batch(skip: set[int]) -> bool:
 
 
 def _try_to_meter(ids: list[int]) -> bool:
-    try:
+    with outages.bugs_logged(logger, "Could not meter instances %s", ids) as metering:
         _meter(ids)
-    except (OperationalError, InterfaceError):
-        raise
-    except Exception:
-        logger.exception("Could not meter instances %s", ids)
-        return False
-    return True
+    return not metering.failed
 
 
 @transaction.atomic

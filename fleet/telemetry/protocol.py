@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-MAX_BODY_BYTES = 4 * 1024 * 1024
 MAX_REPORTS = 200
 MAX_SAMPLES = 600
 

@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import msgspec
+from django.conf import settings
 
 from fleet.telemetry import protocol
 from training import protocol as runs
@@ -182,7 +183,7 @@ class Server:
         return (200, self.downloads[path]) if path in self.downloads else (404, "<h1>No</h1>")
 
     def _decode(self, path, raw, host):
-        if len(raw) > protocol.MAX_BODY_BYTES:
+        if len(raw) > settings.DATA_UPLOAD_MAX_MEMORY_SIZE:
             raise ValueError("the body is too large")
         body = msgspec.json.decode(raw, type=BODIES[path])
         _check_known_fields(json.loads(raw), msgspec.to_builtins(body))

@@ -1,6 +1,7 @@
 """Limits that the NVML stand-in is too small to reach."""
 
 import msgspec
+from django.conf import settings
 
 from fleet.telemetry import protocol
 from gpuledger_agent import limits, reports
@@ -16,7 +17,7 @@ def build(*moments):
     samples = [reports.Sample(0, host, NvmlSample(Survey(), *moment)) for moment in moments]
     times = [1_700_000_000_000 + 1000 * number for number in range(len(samples))]
     encoded = reports.build(samples, times, interval=1, dropped=2**40)
-    assert len(encoded) < protocol.MAX_BODY_BYTES
+    assert len(encoded) < settings.DATA_UPLOAD_MAX_MEMORY_SIZE
     return msgspec.json.decode(encoded, type=protocol.Report)
 
 
