@@ -55,7 +55,7 @@ def mail_delays(
     crosses_at = {}
     for number in range(crossings):
         ahead = 10 + number * SECONDS_BETWEEN_CROSSINGS
-        address = f"budget-{number}@example.com"
+        address = f"budget-{second}-{number}@example.com"
         amount = (spent + ahead * dollars_a_second) / Decimal("0.8")
         server.api.post(
             "budgets/", name=address, amount=f"{amount:.2f}", emails=[address], thresholds=[80]

@@ -13,23 +13,29 @@ import math
 import shutil
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "agent")]
 
 from benchmarks.alert_latency import MAIL_LIMIT_S, Mailbox, mail_delays  # noqa: E402
 from benchmarks.load import hosts, others  # noqa: E402
-from benchmarks.load.trial import GPU_HOURLY_RATE, JOINING_S, Stretch, Trial, percentile  # noqa: E402
+from benchmarks.load.jobs import JOINING_S, LOGGED  # noqa: E402
+from benchmarks.load.trial import GPU_HOURLY_RATE, TEAMS, Stretch, Trial, percentile  # noqa: E402
 from benchmarks.load.usage import Usage  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 
 MODES = ["embedded", "production"]
 STEP_SECONDS = 15
 RETENTION_EVERY_S = 120
+NODES = 5
+LONGEST_START_S = 400
 missed: list[str] = []
 
 
@@ -50,16 +56,24 @@ def spread(delays: list[float]) -> str:
     return f"median {median:,.0f} ms, 99% within {high:,.0f} ms, most {most:,.0f} ms"
 
 
-async def hold_steady(trial: Trial, mailbox: Mailbox, gpus: int, seconds: int) -> float:
-    """Returns the CPU-seconds that a value took, with everything else that the server did."""
-    store, expiring = trial.store, trial.store.expired()
-    dollars_a_second = gpus * Decimal(GPU_HOURLY_RATE) / 3600
+async def load_and_cross(
+    trial: Trial, mailbox: Mailbox, seconds: int
+) -> tuple[Stretch, Usage, list[float]]:
+    """Budgets cross their thresholds meanwhile. The last is how long each mail took."""
+    dollars_a_second = trial.schedule.host_count * hosts.GPUS * Decimal(GPU_HOURLY_RATE) / 3600
     crossings = min(20, max(1, seconds // 5 - 2))
-    with Usage(store.processes) as usage:
+    with Usage(trial.store.processes) as usage:
         stretch, mails = await asyncio.gather(
             trial.load(seconds),
             asyncio.to_thread(mail_delays, trial.server, mailbox, crossings, dollars_a_second),
         )
+    return stretch, usage, mails
+
+
+async def hold_steady(trial: Trial, mailbox: Mailbox, seconds: int) -> float:
+    """Returns the CPU-seconds that a value took, with everything else that the server did."""
+    store, expiring = trial.store, trial.store.expired()
+    stretch, usage, mails = await load_and_cross(trial, mailbox, seconds)
     reports, third = len(stretch.acknowledged), len(stretch.backlog) // 3
     show("Reports", f"{reports:,} acknowledged, {stretch.refused} refused", not stretch.refused)
     show("Sent, to acknowledged", spread(stretch.answer_delays))
@@ -96,17 +110,56 @@ async def find_ceiling(trial: Trial, speeds: list[float]) -> None:
             return
 
 
-async def add_polls(trial: Trial, seconds: int) -> None:
-    """As if every agent allowed runs."""
-    async with trial.polling() as delays:
+async def add_jobs(trial: Trial, mailbox: Mailbox, seconds: int) -> None:
+    """As if every agent allowed runs: first with no jobs, and then with one on each host."""
+    trial.idle_without_a_job, store = True, trial.store
+    async with trial.runners.polling():
         await trial.load(JOINING_S + 2 * STEP_SECONDS)
-        delays.clear()
-        with Usage(trial.store.processes) as usage:
-            stretch = await trial.load(seconds)
+        await watch_polls(trial, mailbox, "With polls for jobs", seconds)
+        began, asked = time.monotonic(), list(runs_to_fill(trial.schedule.host_count))
+        submitting = asyncio.create_task(asyncio.to_thread(submit, trial.server, asked))
+        running = partial(store.count, "training_run WHERE state = 'running'")
+        while running() < len(asked) and time.monotonic() - began < LONGEST_START_S:
+            await trial.load(hosts.SAMPLES)
+        took, submitted = time.monotonic() - began, await submitting - began
+        figure = f"{running():,} run after {took:.0f} s, of which submitting took {submitted:.0f} s"
+        show(f"{len(asked):,} runs, submitted in a row", figure, running() == len(asked))
+        await watch_polls(trial, mailbox, "With a job on every host", seconds)
+    jobs = trial.runners.jobs.values()
+    acknowledged = sum(job.streams["log"].count(LOGGED, 0, job.stored["log"]) for job in jobs)
+    stored = sum(text.count(LOGGED) for (text,) in store.rows("SELECT text FROM training_logchunk"))
+    # The last polls may have been stored, and their answers never read.
+    whole = acknowledged <= stored <= sum(job.steps for job in jobs)
+    show("  Lines of logs", f"{acknowledged:,} acknowledged, {stored:,} stored", whole)
+    ended = store.count("training_attempt WHERE ended_at IS NOT NULL")
+    troubled = ended + store.count("training_stall")
+    show("  Taken for lost or stalled", f"{troubled:,}", not troubled)
+
+
+def runs_to_fill(host_count: int) -> Iterator[dict[str, Any]]:
+    for team in range(TEAMS):
+        theirs = len(range(team, host_count, TEAMS))
+        for first in range(0, theirs, NODES):
+            nodes = min(NODES, theirs - first)
+            yield {"name": f"run-{team}-{first}", "team": f"team-{team}", "nodes": nodes}
+
+
+def submit(server: Server, runs: list[dict[str, Any]]) -> float:
+    """Returns when it had finished."""
+    for run in runs:
+        server.api.post("runs/", gpus=hosts.GPUS, command="train", market="existing", **run)
+    return time.monotonic()
+
+
+async def watch_polls(trial: Trial, mailbox: Mailbox, title: str, seconds: int) -> None:
+    delays = trial.runners.delays
+    delays.clear()
+    stretch, usage, mails = await load_and_cross(trial, mailbox, seconds)
     cpu = sum(usage.cpu_seconds.values()) / seconds
-    show("With polls for jobs", f"{len(delays) / seconds:.0f} a second, and {cpu:.0%} of a core")
+    show(title, f"{len(delays) / seconds:.0f} polls a second, and {cpu:.0%} of a core")
     show("  Asked, to answered", spread(delays), max(delays) < math.inf)
     show("  Acknowledged, to every websocket", spread(stretch.websocket_delays), keeps_up(stretch))
+    show("  Crossing a budget, to the mail", spread(mails), max(mails) < MAIL_LIMIT_S)
 
 
 async def drive(trial: Trial, mailbox: Mailbox, options: argparse.Namespace) -> float:
@@ -116,9 +169,9 @@ async def drive(trial: Trial, mailbox: Mailbox, options: argparse.Namespace) -> 
     for days_ago in range(2, 2 + options.seconds // hosts.SAMPLES):
         trial.store.add_expired_copy(days_ago)
     async with trial.websockets():
-        cpu = await hold_steady(trial, mailbox, options.gpus, options.seconds)
+        cpu = await hold_steady(trial, mailbox, options.seconds)
         await find_ceiling(trial, options.speeds)
-        await add_polls(trial, min(options.seconds, 60))
+        await add_jobs(trial, mailbox, min(options.seconds, 60))
     sent, store = trial.acknowledged * hosts.GPU_SAMPLES, trial.store
     kept = [store.samples(), *map(store.rolled_up, ["fleet_minuterollup", "fleet_hourrollup"])]
     figure = "{:,} acknowledged: {:,} raw, {:,} by minute, {:,} by hour".format(sent, *kept)

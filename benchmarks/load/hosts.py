@@ -13,9 +13,9 @@ VALUES = SAMPLES * (GPUS * 11 + 2)
 Series = dict[str, list[float]]
 
 
-def _gpu_series(dice: random.Random) -> Series:
-    """One GPU in five idles. Power and energy waver to the milliwatt, as NVML's do."""
-    busy = dice.random() < 0.8
+def _gpu_series(dice: random.Random, busy_share: float) -> Series:
+    """Power and energy waver to the milliwatt, as NVML's do."""
+    busy = dice.random() < busy_share
 
     def around(middle: float, spread: float) -> list[int]:
         return [round(middle + dice.uniform(-spread, spread)) for _ in range(SAMPLES)]
@@ -82,11 +82,12 @@ class Readings:
         return b'{"reports":[{@WHEN@,"host":%b,"gpus":%b}]}' % (_encode(host), _encode(gpus))
 
 
-def readings(count: int = 211) -> list[Readings]:
+def readings(count: int = 211, busy_share: float = 0.8) -> list[Readings]:
     """Hosts take these in turn, since making each report afresh would starve the server."""
     dice = random.Random(1)
     return [
-        Readings(_host_series(dice), [_gpu_series(dice) for _ in range(GPUS)]) for _ in range(count)
+        Readings(_host_series(dice), [_gpu_series(dice, busy_share) for _ in range(GPUS)])
+        for _ in range(count)
     ]
 
 

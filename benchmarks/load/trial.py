@@ -1,7 +1,6 @@
 """GPU Ledger under load: hosts report, websockets listen, and each report is followed through."""
 
 import asyncio
-import json
 import math
 import secrets
 import time
@@ -14,15 +13,13 @@ from dataclasses import dataclass, field
 from websockets.asyncio.client import ClientConnection, connect
 
 from benchmarks.load import hosts, traffic
+from benchmarks.load.jobs import Runners
 from benchmarks.load.store import Store
-from gpuledger_agent.runs.poller import IDLE_EVERY
 from tests.support.server import PATIENCE, Api, Server
 
 WEBSOCKETS = 20
 GPU_HOURLY_RATE = "3.6"
-JOINING_S = 45
-_TEAMS = 20
-_JOBS = "/api/v1/agent/jobs/"
+TEAMS = 20
 
 Report = tuple[int, int]
 """A host's id and the report's first time."""
@@ -50,21 +47,24 @@ class Trial:
         self.schedule = traffic.Schedule(gpus // hosts.GPUS)
         self.acknowledged = 0
         self._templates = [readings.as_template() for readings in hosts.readings()]
+        self._idle = hosts.readings(1, busy_share=0)[0].as_template()
         self._hosts = self._enrol()
+        self.runners = Runners(server.port, [credential for _, credential in self._hosts])
+        self.idle_without_a_job = False
         self._heard: list[list[float]] = [[] for _ in range(WEBSOCKETS)]
         self._shown: dict[Report, tuple[float, float]] = {}
         self._last_chunk = 0
 
     def _enrol(self) -> list[tuple[int, str]]:
         api, enrolling = self.server.api, []
-        for number in range(_TEAMS):
+        for number in range(TEAMS):
             team = api.post("teams/", name=f"team-{number}")["name"]
             api.post("budgets/", name=team, team=team, amount="9000000", emails=[])
             terms = {"team": team, "gpu_hourly_rate": GPU_HOURLY_RATE, "max_uses": 100_000}
             enrolling.append(Api(self.server.url, self.server.enrollment_token(**terms)))
 
         def enrol(number: int) -> tuple[int, str]:
-            host = enrolling[number % _TEAMS].post(
+            host = enrolling[number % TEAMS].post(
                 "agent/enroll/", name=f"node-{number}", install_secret=secrets.token_hex(16)
             )
             return host["host_id"], host["credential"]
@@ -101,6 +101,8 @@ class Trial:
         async def send(turn: traffic.Turn) -> None:
             host_id, credential = self._hosts[turn.host]
             template = self._templates[turn.number % len(self._templates)]
+            if self.idle_without_a_job and turn.host not in self.runners.jobs:
+                template = self._idle
             body = hosts.report(template, turn.host, turn.times, turn.interval)
             asked = time.monotonic()
             status, _ = await traffic.post(
@@ -121,25 +123,6 @@ class Trial:
         self.acknowledged += len(stretch.acknowledged)
         stretch.websocket_delays = [self._delay(*item) for item in stretch.acknowledged.items()]
         return stretch
-
-    @asynccontextmanager
-    async def polling(self) -> AsyncIterator[list[float]]:
-        """Every host asks for jobs too, as an idle agent does. Gives the answers' delays."""
-        delays: list[float] = []
-
-        async def poll(number: int, credential: str) -> None:
-            await asyncio.sleep(JOINING_S * number / len(self._hosts))
-            while True:
-                body, asked = b'{"time":%d}' % (time.time() * 1000), time.monotonic()
-                reply = await traffic.post(self.server.port, _JOBS, body, credential)
-                orders = json.loads(reply.body) if reply.status == 200 else {}
-                delays.append(time.monotonic() - asked if orders else math.inf)
-                await asyncio.sleep(max(IDLE_EVERY, orders.get("rest_seconds", 0)))
-
-        async with AsyncExitStack() as stack:
-            for number, (_, credential) in enumerate(self._hosts):
-                stack.callback(asyncio.create_task(poll(number, credential)).cancel)
-            yield delays
 
     async def until_none(self, rows: str) -> None:
         async with asyncio.timeout(3 * PATIENCE):
