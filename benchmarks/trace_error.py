@@ -29,6 +29,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "agent"))
 
 from gpuledger_torch import Profile, trace
 
+WITH_SCRATCH_SPACE = {
+    f"aten::{name}" for name in ("convolution", "convolution_backward", "mm", "addmm", "bmm")
+}
 WARM_UP_STEPS, TIMED_STEPS = 2, 5
 SECONDS = 45  # no model is begun after this, unless models are named
 
@@ -168,9 +171,9 @@ def library_cases() -> Iterator[tuple[str, Case]]:
 
 
 def cpu_peaks(case: Case) -> tuple[int, int]:
-    """The most bytes allocated up to the second step's end: at all, and outside convolutions.
+    """The most bytes allocated up to the second step's end: at all, and without scratch space.
 
-    A convolution's scratch space is no tensor of the model's, and its size varies by processor.
+    That of convolutions and matrix products is no tensor of the model's, and varies by processor.
     """
     steps = case.steps("cpu")
     gc.collect()  # so that nothing older is freed on the record
@@ -179,14 +182,14 @@ def cpu_peaks(case: Case) -> tuple[int, int]:
         next(steps)
         next(steps)
         steps.close()
-    held = peak = peak_outside = convolution_ends = 0
+    held = peak = peak_outside = kernel_ends = 0
     for event in sorted(profiler.profiler.kineto_results.events(), key=lambda e: e.start_ns()):
-        if event.name() in ("aten::convolution", "aten::convolution_backward"):
-            convolution_ends = event.start_ns() + event.duration_ns()
+        if event.name() in WITH_SCRATCH_SPACE:
+            kernel_ends = max(kernel_ends, event.start_ns() + event.duration_ns())
         elif event.name() == "[memory]":
             before, held = held, held + event.nbytes()
             peak = max(peak, held)
-            if event.start_ns() > convolution_ends:
+            if event.start_ns() > kernel_ends:
                 peak_outside = max(peak_outside, before, held)
     return peak, peak_outside
 
@@ -222,7 +225,7 @@ def compare(name: str, case: Case, device: str) -> float:
     else:
         real, outside = cpu_peaks(case)
         if outside < real:
-            note = f" ({profile.peak_bytes / outside - 1:+.1%} without convolutions' scratch space)"
+            note = f" ({profile.peak_bytes / outside - 1:+.1%} without kernels' scratch space)"
     error = profile.peak_bytes / real - 1
     sizes = f"traced {profile.peak_bytes / 2**20:9.1f} MiB, real {real / 2**20:9.1f} MiB"
     print(f"{name:25} {sizes} {error:+7.1%}{note}", flush=True)
