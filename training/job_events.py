@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
+from functools import cache, partial
 from typing import NamedTuple
 
 import msgspec
@@ -40,10 +41,11 @@ def apply(job: Job, lines: str, when: Callable[[int], datetime], hidden: list[st
     """
     attempt, run, points = job.attempt, job.attempt.run, []
     stalled_at = attempt.stepped_at if run.stalled_since else None
+    warned = cache(partial(_warnings_of, run))
     for event in _events(lines):
         at, text = when(event.time), secrets.mask(event.text, hidden)
         if event.kind == "warning":
-            _warn(run, text)
+            _warn(run, text, warned())
         elif event.kind == "queue" and event.depth is not None:
             job.queue_depth, job.queue_depth_at = event.depth, at
         elif job.node_rank:
@@ -77,10 +79,15 @@ def _events(lines: str) -> Iterator[Event]:
             continue
 
 
-def _warn(run: Run, text: str) -> None:
+def _warnings_of(run: Run) -> list[str]:
     warnings = run.timeline.filter(level=TimelineEntry.Level.WARNING)
-    if text and warnings.count() < _MOST_WARNINGS and not warnings.filter(text=text).exists():
+    return list(warnings.values_list("text", flat=True)[:_MOST_WARNINGS])
+
+
+def _warn(run: Run, text: str, warned: list[str]) -> None:
+    if text and len(warned) < _MOST_WARNINGS and text not in warned:
         lifecycle.note(run, text, warning=True)
+        warned.append(text)
 
 
 def _status(run: Run, name: str, event: Event, at: datetime, hidden: list[str]) -> None:

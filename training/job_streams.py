@@ -58,6 +58,8 @@ class Streams:
         hidden = secrets.values_of(job.attempt.run)
         if log := _unseen(status.log, job.log_offset):
             if cut := log.start - job.log_offset:
+                logs.append(self._printed)  # what came before the cut
+                self._printed = []
                 logs.say(job, f"The host's copy of the log is capped: {cut:,} bytes were cut here.")
             self._printed.append((job, secrets.mask(log.text, hidden)))
             job.log_offset = log.end

@@ -257,3 +257,19 @@ def test_the_queries_for_running_jobs_do_not_grow_with_their_hosts(world):
         return len(queries)
 
     assert queries_for(hosts[:1]) == queries_for(hosts[1:])
+
+
+def test_a_job_that_repeats_a_warning_costs_no_more_queries(world):
+    runs = Runs(world)
+    box = runs.host()
+    runs.start()
+
+    def queries_for(warnings):
+        for _ in range(warnings):
+            box.job.tell("warning", text="The disk is slow.")
+        with CaptureQueriesContext(connection) as queries:
+            box.poll()
+        return len(queries)
+
+    queries_for(1)
+    assert queries_for(1) == queries_for(200)
