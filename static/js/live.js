@@ -69,6 +69,21 @@
     candidates.find((element) => purpose(element) === purpose(focused))?.focus({ preventScroll: true });
   }
 
+  function keepingTicks(change) {
+    const boxes = () => regions().flatMap((region) => [...region.querySelectorAll("[type=checkbox]")]);
+    const key = (box) => `${box.name}=${box.value}`;
+    const chosen = new Map(boxes().filter((box) => box.checked !== box.defaultChecked).map((box) => [key(box), box.checked]));
+    change();
+    if (chosen.size) for (const box of boxes()) box.checked = chosen.get(key(box)) ?? box.checked;
+  }
+
+  function patchRegions(page) {
+    for (const region of regions()) {
+      const fresh = page.getElementById(region.id);
+      if (fresh) patch(region, fresh);
+    }
+  }
+
   async function refresh() {
     inFlight?.abort();
     const mine = (inFlight = new AbortController());
@@ -83,12 +98,7 @@
       const page = new DOMParser().parseFromString(await response.text(), "text/html");
       await new Promise((resume) => setTimeout(resume)); // lets a frame in, on a large page
       mine.signal.throwIfAborted();
-      keepingFocus(() => {
-        for (const region of regions()) {
-          const fresh = page.getElementById(region.id);
-          if (fresh) patch(region, fresh);
-        }
-      });
+      keepingFocus(() => keepingTicks(() => patchRegions(page)));
       document.dispatchEvent(new Event("page-refreshed"));
       [updatedAt, fetchFailed] = [new Date(), false];
     } catch {

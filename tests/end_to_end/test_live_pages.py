@@ -151,3 +151,21 @@ def test_the_stale_warning_comes_and_goes_on_a_form_and_in_the_admin_site(server
         last_synced("2100-01-01 00:00:00")
         for page in pages:
             expect(page.locator("#stale")).to_be_empty()
+
+
+def test_a_tick_survives_its_row_being_overtaken(server, visitor):
+    for name, rate in (("ticked", "3600"), ("overtaker", "1")):
+        Reporter(server, name, gpu_hourly_rate=rate).send(100)
+    page = visitor.open("/spend/unassigned/")
+
+    def leads(name):
+        page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")  # so it asks again
+        return name in page.locator("tbody tr").first.inner_text()
+
+    eventually(lambda: leads("ticked"))
+    page.get_by_label("Assign ticked").check()
+    [overtaker] = server.api.list("instances/?q=overtaker")
+    server.api.post("rates/", instance=overtaker["id"], hourly_rate="90000")
+    with without_reload(page):
+        eventually(lambda: leads("overtaker"))
+    expect(page.get_by_label("Assign ticked")).to_be_checked()
