@@ -83,7 +83,7 @@ def test_another_teams_gpus_cannot_be_allocated_nor_that_team_charged(outsider, 
         return api_as("ml").post("/api/v1/allocations/", VALID["allocations"] | {"team": team})
 
     assert allocate("Research 1").status_code == 403
-    assert "Of the 0 GPUs that you could use" in allocate("Speech").text
+    assert "There is no GPU there that you could use" in allocate("Speech").text
 
 
 @pytest.mark.parametrize("role", ["ml", "finance", "admin"])

@@ -57,7 +57,7 @@ def test_a_hardware_fault_fails_the_gpu_with_advice_and_it_takes_no_work(world, 
     shown = next_report(world, agent, **how)
 
     assert (shown["state"], advice in shown["advice"]) == ("failed", True)
-    assert "1 are failed" in world.post("allocations", run="job", expect=[400])["detail"]
+    assert "1 failed" in world.post("allocations", run="job", expect=[400])["detail"]
     assert world.attention() == ["GPU 0 of node has failed"]
 
 
