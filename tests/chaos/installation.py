@@ -95,7 +95,9 @@ class Installation:
         """Dead workers' rows wait minutes, in which later faults would find nothing going on."""
         if not self.postgresql:
             return
-        with suppress(psycopg.OperationalError), self.postgresql.connect() as database:
+        # PostgreSQL calls a file that is past its size limit an internal error.
+        away = (psycopg.OperationalError, psycopg.InternalError)
+        with suppress(*away), self.postgresql.connect() as database:
             columns = database.execute(_LEASED, ["leased_until"]).fetchall()
             for names in [*columns, ("core_mail", "next_attempt_at")]:
                 database.execute(_SHORTEN_LEASES.format(*map(sql.Identifier, names)))
