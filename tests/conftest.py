@@ -44,6 +44,19 @@ ON_BOTH_DATABASES = (
     "tests/fleet/test_telemetry.py",
     "tests/training/test_submitting.py",
 )
+# Long sweeps and stories, which take half the time on SQLite. Other files run the same pages and
+# services on PostgreSQL, and so do these files' tests of races.
+ON_SQLITE_ALONE = (
+    "tests/billing/test_ledger_properties.py",
+    "tests/core/test_access.py",
+    "tests/core/test_admin_site.py",
+    "tests/core/test_pages.py",
+    "tests/core/test_team_access.py",
+    "tests/fleet/test_launch_faults.py",
+    "tests/training/test_machines.py",
+    "tests/training/test_pools.py",
+    "tests/training/test_run_pages.py",
+)
 # Workers take whole files in order. The long ones go first, and then the others that wait for
 # processes, so that the run ends on short files with every core busy.
 FIRST = (
@@ -69,12 +82,18 @@ def _turn(item):
     return next((n for n, path in enumerate(FIRST) if item.nodeid.startswith(path)), len(FIRST))
 
 
+def _races(item):
+    return any(mark.kwargs.get("transaction") for mark in item.iter_markers("django_db"))
+
+
 def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):
         items.sort(key=_turn)
     for item in items:
         if item.nodeid.startswith(ON_BOTH_DATABASES):
             item.add_marker("both_databases")
+        elif item.nodeid.startswith(ON_SQLITE_ALONE) and not _races(item):
+            item.add_marker("sqlite_alone")
 
 
 def pytest_collection_finish():
