@@ -21,8 +21,8 @@ ORPHAN = "stray-worker"
 CHECKPOINTS = "s3://example-robotics/checkpoints"
 RUNS = "runs"
 """The workload of a machine whose agent allows runs. Its GPUs do only what its jobs do."""
-# Its warning comes two minutes earlier, at about the time that the demo opens.
-_FIRST_INTERRUPTION_S = 150
+# Its warning comes two minutes earlier, just after the demo opens.
+_FIRST_INTERRUPTION_S = 130
 _GPUS_OF_RUNS = 17
 
 Span = tuple[int, int]

@@ -1,7 +1,8 @@
 """Setting the company up: its people, accounts, history and budgets."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -15,7 +16,7 @@ from billing.models import Budget, UsageEntry
 from core import people, teams
 from core.access import Role
 from core.models import Organisation, Team, User
-from core.periods import midnight, month_of, previous_month
+from core.periods import DAY, midnight, month_of, previous_month, to_seconds
 from fleet import accounts, rates
 from fleet.cloud import INSTALLATION_TAG
 from fleet.models import CloudAccount, Discount
@@ -25,11 +26,21 @@ from simulator.cloud import account_id_of
 from simulator.company import HISTORY_DAYS, ORPHAN, Machine
 from simulator.runs import past
 from simulator.runs.researchers import Researchers
+from simulator.world import World
 
 ADMIN = "admin"
 _SECONDS_TO_ALERT = 60
 # The share of each team's budget that is spent when the demo starts.
 _TEAM_BUDGETS = {"Research": "0.74", "Speech": "0.88", "Product": "0.61", "Vision": "0.52"}
+
+
+@contextmanager
+def countdown_held_back(world: World) -> Iterator[None]:
+    """Or it would be over before a large company is built, or any on a slow machine."""
+    began = to_seconds(timezone.now())
+    world.postpone_contested(began, DAY)
+    yield
+    world.postpone_contested(began, to_seconds(timezone.now()) - began - DAY)
 
 
 @transaction.atomic

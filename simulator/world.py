@@ -86,6 +86,16 @@ class World:
                 self.put(machine, now)
         return machine
 
+    def postpone_contested(self, after: int, seconds: int) -> None:
+        """Move whatever is to happen to the contested spot machines after that time."""
+        with self._lock:
+            for machine in self.machines():
+                if machine.schedule == "contested" and machine.reclaim:
+                    start, end = (time + seconds * (time > after) for time in machine.spans[0])
+                    if end > after:
+                        moved = replace(machine, spans=((start, end),), terminated_at=end)
+                        self.put(replace(moved, reclaim=machine.reclaim._replace(at=end)))
+
     def change_state(self, action: str, instance_id: str, now: int) -> None:
         with self._lock:
             machine = self._machines.get(instance_id)

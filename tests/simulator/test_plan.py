@@ -4,15 +4,16 @@ from itertools import pairwise
 import pytest
 
 from core.periods import DAY, to_seconds
-from simulator import company, faults, notices
+from simulator import company, faults, notices, seed
+from simulator.world import World, state_of
 
 NOW = datetime(2026, 11, 10, 10, tzinfo=UTC)
 START = to_seconds(NOW)
 
 
-def plan(seed, gpus=100):
-    machines = company.build(gpus, NOW, seed)
-    return machines, faults.plan(machines, NOW, seed), [notices.for_queue(m) for m in machines]
+def plan(number, gpus=100):
+    machines = company.build(gpus, NOW, number)
+    return machines, faults.plan(machines, NOW, number), [notices.for_queue(m) for m in machines]
 
 
 def test_the_same_seed_gives_the_same_plan_and_another_seed_does_not():
@@ -25,6 +26,24 @@ def test_interruptions_recur_but_a_countdown_is_up_less_than_a_fifth_of_the_time
     reclaims = [machine.reclaim for machine in company.build(gpus, NOW) if machine.reclaim]
     warned = [reclaim for reclaim in reclaims if reclaim.warned_by and 0 < reclaim.at - START < DAY]
     assert 12 < len(warned) < DAY / 120 / 5
+
+
+@pytest.mark.parametrize("building_s", [0, 20, 3600])
+def test_the_first_countdown_begins_just_after_the_demo_opens_however_long_it_took_to_build(
+    clock, building_s
+):
+    world, opening = World(company.build(100, NOW)), START + building_s
+
+    def coming():
+        return [m for m in world.machines() if m.schedule == "contested" and m.reclaim.at > START]
+
+    with seed.countdown_held_back(world):
+        clock.shift(building_s)
+        assert [state_of(machine, opening) for machine in coming()[:2]] == ["running", ""]
+    first, following, *_ = coming()
+    assert notices.agent_warned_at(first) == opening + 10
+    assert first.spans[0][0] < START
+    assert following.spans[0][0] == first.terminated_at + 45 == opening + 175
 
 
 def test_interruptions_come_with_both_warnings_with_one_and_with_none():

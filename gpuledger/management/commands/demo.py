@@ -41,7 +41,8 @@ class Command(BaseCommand):
         cloud.simulate(world := World(machines))
         agents = Agents(world, faults.plan(machines, now))
         gc.set_threshold(100_000, *(usual := gc.get_threshold())[1:])  # seeding makes many objects
-        admin, researchers = seed.seed(agents, password)
+        with seed.countdown_held_back(world):
+            admin, researchers = seed.seed(agents, password)
         gc.set_threshold(*usual)
         link = reverse("demo", args=[default_token_generator.make_token(admin)])
         self.stdout.write(
