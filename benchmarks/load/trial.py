@@ -15,7 +15,8 @@ from websockets.asyncio.client import ClientConnection, connect
 from benchmarks.load import hosts, traffic
 from benchmarks.load.jobs import Runners
 from benchmarks.load.store import Store
-from tests.support.server import PATIENCE, Api, Server
+from tests.support.patience import PATIENCE
+from tests.support.server import Api, Server
 
 WEBSOCKETS = 20
 GPU_HOURLY_RATE = "3.6"
@@ -125,7 +126,7 @@ class Trial:
         return stretch
 
     async def until_none(self, rows: str) -> None:
-        async with asyncio.timeout(3 * PATIENCE):
+        async with asyncio.timeout(PATIENCE):
             while self.store.count(rows):
                 await asyncio.sleep(0.2)
 

@@ -16,6 +16,7 @@ import msgspec
 from django.conf import settings
 
 from fleet.telemetry import protocol
+from tests.support.patience import PATIENCE
 from training import protocol as runs
 
 AGENT_SOURCE = Path(__file__).parents[2] / "agent"
@@ -46,8 +47,8 @@ sys.exit(cli.main())
 """
 
 
-def eventually(check, seconds=30):
-    deadline = time.monotonic() + seconds
+def eventually(check):
+    deadline = time.monotonic() + PATIENCE
     while not (found := check()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
@@ -89,7 +90,7 @@ class Agent:
         return self._log_path.read_text()
 
     def status(self):
-        return self.process.wait(30)
+        return self.process.wait(PATIENCE)
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)

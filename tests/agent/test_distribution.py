@@ -13,6 +13,7 @@ from gpuledger_agent import distribution
 from gpuledger_agent.errors import EXIT_FINAL
 from tests.agent.harness import TOKEN, environment, oldest_python
 from tests.support.needs import need
+from tests.support.patience import PATIENCE
 
 DOWNLOAD = "/agent/gpuledger-agent.pyz"
 PROGRAM = "usr/local/bin/gpuledger-agent"
@@ -86,7 +87,7 @@ class Host:
             cwd=self.root,
             capture_output=True,
             text=True,
-            timeout=60,
+            timeout=PATIENCE,
         )
 
 

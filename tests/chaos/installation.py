@@ -14,7 +14,8 @@ from tests.chaos.front_door import FrontDoor
 from tests.chaos.services import PostgreSQL, Redis, Service
 from tests.chaos.unreliable import Aws, MailServer
 from tests.support.nvml import Standin
-from tests.support.server import PATIENCE, Api, Server
+from tests.support.patience import PATIENCE
+from tests.support.server import Api, Server
 from tests.support.smtp import free_port
 
 TEAM = "vision"
@@ -85,7 +86,7 @@ class Installation:
 
     def recover(self):
         """Start whatever is down, and wait until everything is at work."""
-        deadline = time.monotonic() + 2 * PATIENCE
+        deadline = time.monotonic() + PATIENCE
         while down := [each.name for each in self.services if not each.revive()] or self._deaf():
             assert time.monotonic() < deadline, f"{', '.join(down)} did not come back"
             time.sleep(0.3)

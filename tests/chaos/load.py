@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from tests.chaos.installation import TEAM
-from tests.support.server import PATIENCE, fetch
+from tests.support.patience import PATIENCE
+from tests.support.server import fetch
 
 _HOSTS, _GPUS = 4, 8
 _RECIPIENTS = ["ada@example.com", "grace@example.com"]
@@ -118,7 +119,7 @@ class Load:
             chore(chance)
 
     def _insist(self, route, body, token=None):
-        deadline = time.monotonic() + 3 * PATIENCE
+        deadline = time.monotonic() + PATIENCE
         while (answer := self._ask(route, body, token)) is None:
             assert time.monotonic() < deadline, f"{route} never succeeded"
             assert not self._abandoned.wait(1)

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
-from tests.support.server import PATIENCE
+from tests.support.patience import PATIENCE
 
 _OF_ONE_HOP = ("connection", "content-length", "transfer-encoding")
 

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 
 from tests.chaos import faults
 from tests.chaos.load import Load
-from tests.support.server import PATIENCE, Api, eventually
+from tests.support.patience import PATIENCE
+from tests.support.server import Api, eventually
 
 # The longest lease, and time to do its work.
 _SETTLING_S = 240

@@ -6,6 +6,7 @@ from itertools import count
 import pytest
 
 from core.reuse import LASTS, RENEWED_AFTER, Reused
+from tests.support.patience import PATIENCE
 
 NOW = datetime(2026, 11, 10, tzinfo=UTC)
 AGEING = NOW + RENEWED_AFTER + timedelta(seconds=1)
@@ -21,7 +22,7 @@ class Slow:
     def __call__(self):
         self.calls += 1
         self.begun.set()
-        assert self.let_go.wait(30)
+        assert self.let_go.wait(PATIENCE)
         return self.report
 
 
@@ -55,7 +56,7 @@ def test_a_slow_report_is_made_once_for_all_who_ask_and_holds_up_no_other():
     reused, may = Reused(lambda report: True), Slow("May's")
     with ThreadPoolExecutor() as threads:
         asking = [threads.submit(reused.get, "May", NOW, may) for _ in range(3)]
-        assert may.begun.wait(30)
+        assert may.begun.wait(PATIENCE)
         assert reused.get("June", NOW, lambda: "June's") == "June's"
         may.let_go.set()
 

@@ -19,8 +19,7 @@ from core.access import Role
 from core.live import consumer
 from core.models import ApiToken, User
 from gpuledger.asgi import application
-
-PATIENCE_S = 20
+from tests.support.patience import PATIENCE
 
 
 @pytest.fixture
@@ -32,7 +31,7 @@ def address(transactional_db, monkeypatch):
         thread.start()
         yield f"127.0.0.1:{listener.getsockname()[1]}"
         server.should_exit = True
-        thread.join(PATIENCE_S)
+        thread.join(PATIENCE)
     assert not thread.is_alive(), "A consumer outlived its connection."
     # The consumers share one database thread, whose connection would keep the test database open.
     asyncio.run(sync_to_async(connections.close_all)())
@@ -58,12 +57,12 @@ def cookie_of(client):
 
 
 def next_topic(stream):
-    return json.loads(stream.recv(PATIENCE_S))["topic"]
+    return json.loads(stream.recv(PATIENCE))["topic"]
 
 
 def close_code(stream):
     with pytest.raises(ConnectionClosed) as closed:
-        stream.recv(PATIENCE_S)
+        stream.recv(PATIENCE)
     return closed.value.rcvd.code
 
 
@@ -82,7 +81,7 @@ def test_every_role_is_let_in_and_hears_only_what_has_changed(listen, page_as, s
     for role in Role.values:  # each in no team, so to them every row is another team's
         with listen(cookie_of(page_as(role)), settings.GPULEDGER_URL) as stream:
             live.publish("runs")
-            assert json.loads(stream.recv(PATIENCE_S)) == {"topic": "runs"}
+            assert json.loads(stream.recv(PATIENCE)) == {"topic": "runs"}
 
 
 def test_the_live_stream_is_the_only_websocket_route():
@@ -163,4 +162,4 @@ def test_a_ping_is_answered_and_anything_else_is_ignored(listen, bearer):
     with listen(bearer) as stream:
         for message in ("{not json", b"\xff", "ping"):
             stream.send(message)
-        assert stream.recv(PATIENCE_S) == "pong"
+        assert stream.recv(PATIENCE) == "pong"

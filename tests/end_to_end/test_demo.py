@@ -8,7 +8,8 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import Visitor, dollars, wait_until_live, without_reload
-from tests.support.server import PATIENCE, Server, eventually
+from tests.support.patience import PATIENCE
+from tests.support.server import Server, eventually
 from training.models import RunState
 
 DOWNLOADS = ("/spend/focus/", "/spend/entries/import/template/")

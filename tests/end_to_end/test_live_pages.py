@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import Visitor, wait_until_live, without_reload
+from tests.support.patience import PATIENCE
 from tests.support.server import Reporter, Server, eventually
 
 MARKUP = '<a href="/logout/">R&amp;D</a><img src=x>'
@@ -138,7 +139,10 @@ def test_the_chosen_theme_recolours_charts_and_is_remembered(visitor):
 
 def test_the_stale_warning_comes_and_goes_on_a_form_and_in_the_admin_site(server, visitor):
     def last_synced(when):
-        with closing(sqlite3.connect(server.home / "gpuledger.sqlite3", timeout=30)) as db, db:
+        with (
+            closing(sqlite3.connect(server.home / "gpuledger.sqlite3", timeout=PATIENCE)) as db,
+            db,
+        ):
             db.execute("UPDATE fleet_regionsync SET synced_at = ?", [when])
 
     # Neither is ever fetched again, and the admin site has no websocket.

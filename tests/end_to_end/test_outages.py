@@ -11,7 +11,8 @@ import pytest
 
 from tests.chaos import trial
 from tests.chaos.installation import Installation
-from tests.support.server import PATIENCE, Reporter, Server, eventually, postgresql
+from tests.support.patience import PATIENCE
+from tests.support.server import Reporter, Server, eventually, postgresql
 
 MODES = ["embedded", "production"]
 

@@ -6,7 +6,8 @@ import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.server import PATIENCE, Api, Server, eventually
+from tests.support.patience import PATIENCE
+from tests.support.server import Api, Server, eventually
 
 
 def report(uuid, padding=0):

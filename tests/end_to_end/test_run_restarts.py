@@ -1,6 +1,7 @@
 """A job with a real agent and server, each of which is killed under it."""
 
 from tests.support.nvml import Standin
+from tests.support.patience import PATIENCE
 from tests.support.server import Server, eventually, fetch
 
 COUNTING = """
@@ -38,7 +39,7 @@ def test_a_run_carries_on_through_the_death_of_the_server_and_of_the_agent(tmp_p
         eventually(lambda: "2 from" in log())
         with api.websocket() as live:
             (tmp_path / "3").touch()
-            eventually(lambda: live.recv(90) == '{"topic": "runs"}')
+            eventually(lambda: live.recv(PATIENCE) == '{"topic": "runs"}')
         shown = eventually(lambda: (now := api.get(route))["ended_at"] and now)
 
         assert [attempt["outcome"] for attempt in shown["attempts"]] == ["succeeded"]

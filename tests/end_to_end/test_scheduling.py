@@ -28,7 +28,7 @@ def submit(api, name, command, **fields):
 
 
 def until(api, route, check):
-    return eventually(lambda: check(shown := api.get(route)) and shown, 240)
+    return eventually(lambda: check(shown := api.get(route)) and shown)
 
 
 def log(api, route):

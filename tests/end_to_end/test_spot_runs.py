@@ -74,7 +74,7 @@ class SpotRun:
             assert check(shown) or not shown["ended_at"], f"{shown['reason']}\n{self.log}"
             return check(shown) and shown
 
-        return eventually(holds, 240)
+        return eventually(holds)
 
     def boot(self, count=1):
         def new():

@@ -4,7 +4,8 @@ from http.client import HTTPConnection
 
 import pytest
 
-from tests.support.server import PATIENCE, Server
+from tests.support.patience import PATIENCE
+from tests.support.server import Server
 
 FROM_THE_PROXY = {"Host": "gpus.example.com", "X-Forwarded-Proto": "https"}
 

@@ -11,7 +11,8 @@ from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 
 import pytest
 
-from tests.support.server import PASSWORD, PATIENCE, Reporter, Server, eventually, fetch
+from tests.support.patience import PATIENCE
+from tests.support.server import PASSWORD, Reporter, Server, eventually, fetch
 from tests.support.smtp import SmtpServer, free_port
 
 # The real command. One signal makes every worker shut itself down, and another lets them be.

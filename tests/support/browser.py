@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.needs import need
-from tests.support.server import PASSWORD, PATIENCE
+from tests.support.patience import PATIENCE
+from tests.support.server import PASSWORD
 
 expect.set_options(timeout=PATIENCE * 1000)
 

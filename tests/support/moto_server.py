@@ -10,7 +10,8 @@ import urllib.request
 import boto3
 from botocore.config import Config
 
-START_SECONDS = 120
+from tests.support.patience import PATIENCE
+
 # It loads a great many objects that last, so it collects garbage less often than Python would.
 _MAIN = "import gc; gc.set_threshold(100_000); from moto.server import main; main()"
 
@@ -44,7 +45,7 @@ class MotoServer:
     def reset(self):
         """Forget every resource."""
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        direct.open(f"{self.url}/moto-api/reset", data=b"", timeout=60).close()
+        direct.open(f"{self.url}/moto-api/reset", data=b"", timeout=PATIENCE).close()
 
     def client(self, service, region="us-east-1"):
         session = boto3.Session("testing", "testing", region_name=region)
@@ -65,7 +66,7 @@ class MotoServer:
         return reply["Instances"][0]["InstanceId"]
 
     def _wait_until_listening(self):
-        deadline = time.monotonic() + START_SECONDS
+        deadline = time.monotonic() + PATIENCE
         while self._process.poll() is None and time.monotonic() < deadline:
             with socket.socket() as probe:
                 if probe.connect_ex(("127.0.0.1", self.port)) == 0:

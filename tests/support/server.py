@@ -24,12 +24,12 @@ import redis
 from websockets.sync.client import connect
 
 from tests.support.needs import need
+from tests.support.patience import PATIENCE
 from tests.support.smtp import free_port
 
 CHECKOUT = Path(__file__).parents[2]
 GPULEDGER = [sys.executable, str(CHECKOUT / "manage.py")]
 AGENT = [sys.executable, "-m", "gpuledger_agent"]
-PATIENCE = 90
 PASSWORD = "correct horse battery"
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -43,12 +43,12 @@ _ORIGINALS = Path(os.environ["TEST_ORIGINALS"])
 _ORIGINAL_DATABASE = _ORIGINALS.name
 
 
-def eventually(check, seconds=PATIENCE):
+def eventually(check):
     """Wait for `check` to give something true, and return that."""
     began = time.monotonic()
     while not (found := check()):
         waited = time.monotonic() - began
-        assert waited < seconds, f"still {found!r} after {seconds} s"
+        assert waited < PATIENCE, f"still {found!r} after {PATIENCE} s"
         time.sleep(min(0.1 + waited / 4, 0.5))  # asking takes CPU from what is being waited for
     return found
 
@@ -277,7 +277,7 @@ def _original(mode):
                 _drop_database(_ORIGINAL_DATABASE)
                 env["DATABASE_URL"] = _create_database(_ORIGINAL_DATABASE)
             server = Server(folder, env=env, empty=True)
-            made = server.run("create_token", "robot", "--role", "admin", seconds=10 * PATIENCE)
+            made = server.run("create_token", "robot", "--role", "admin")
             assert made.returncode == 0, made.stderr
             (folder / "token").write_text(made.stdout.strip())
     return folder

@@ -16,6 +16,7 @@ from torch import nn
 
 from gpuledger_torch import ExpertPool, OverBudgetError
 from gpuledger_torch._adaptive import experts, memory
+from tests.support.patience import PATIENCE
 from tests.torch_helpers.processes import wait_for
 
 
@@ -31,7 +32,7 @@ class Loader:
     def __call__(self, name):
         self.calls.append(name)
         if name in self.gates:
-            assert self.gates[name].wait(60)
+            assert self.gates[name].wait(PATIENCE)
         if name in self.failing:
             raise OSError(f"{name} is damaged")
         model = nn.ParameterList([torch.empty(int(name[1:]) * 2**18)])
@@ -241,7 +242,7 @@ def test_an_eviction_frees_even_while_another_thread_is_collecting(loader, threa
     class Slow:
         def __del__(self):
             inside.set()
-            leave.wait(60)
+            leave.wait(PATIENCE)
 
     def collect_slowly():
         garbage = Slow()
@@ -255,7 +256,7 @@ def test_an_eviction_frees_even_while_another_thread_is_collecting(loader, threa
     with ExpertPool(loader) as pool:
         use(pool, "a1")
         threads.submit(collect_slowly)
-        assert inside.wait(60)
+        assert inside.wait(PATIENCE)
     alive = loader.alive()
     leave.set()
     assert alive == []

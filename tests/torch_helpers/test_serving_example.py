@@ -9,6 +9,7 @@ import requests
 from huggingface_hub import snapshot_download
 
 from tests.support.needs import need
+from tests.support.patience import PATIENCE
 from tests.torch_helpers.processes import ROOT, wait_for
 
 EXAMPLE = ROOT / "examples/serve_experts"
@@ -62,10 +63,10 @@ def test_it_answers_by_its_plan_reports_its_queue_and_drains_when_told_to_stop(
 
     def ask(question):
         body = {"question": question, "context": CONTEXT}
-        return requests.post(f"{url}/answer", json=body, timeout=120)
+        return requests.post(f"{url}/answer", json=body, timeout=PATIENCE)
 
     def depth():
-        metrics = requests.get(f"{url}/metrics", timeout=120).text
+        metrics = requests.get(f"{url}/metrics", timeout=PATIENCE).text
         return int(re.search(r"^prediction_queue_depth (\d+)$", metrics, re.MULTILINE)[1])
 
     assert "'question'" in ask(" ").json()["error"]
@@ -76,7 +77,7 @@ def test_it_answers_by_its_plan_reports_its_queue_and_drains_when_told_to_stop(
         assert ask("One too many?").status_code == 503
         agent.request("stop 1")
         server.wait_to_print("Stopping, with 6 requests left to answer")
-        assert requests.get(f"{url}/healthz", timeout=120).status_code == 503
+        assert requests.get(f"{url}/healthz", timeout=PATIENCE).status_code == 503
         (tmp_path / "go").touch()
         answers = [reply.json() for reply in replies]
 
