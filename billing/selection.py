@@ -13,10 +13,11 @@ from django.utils import timezone
 
 from billing.ledger import MICROS
 from billing.models import Kind, LedgerRow
+from billing.query_fields import Day, Flag, month_or_this, one_of
 from billing.reports.dimensions import DIMENSIONS, NONE
 from billing.reports.period import PRESETS, Period, around, preset
 from billing.spend import COVERED, Spend, Total, between, of_row, summaries, totals
-from core.periods import EPOCH, month_of, parse_month, this_month
+from core.periods import EPOCH, month_of
 from fleet.models import Market
 
 ACTIVITIES = ("busy", "idle", "unmeasured")
@@ -24,47 +25,6 @@ ALL_TIME = "all"
 PERIOD_FIELDS = ("day", "from", "to", "period", "month")
 """The first that is given decides the period."""
 _NOT_IN_SUMMARIES = {"instance", "no_instance", "run", "unpriced", "running"}
-
-
-def month_or_this(text: str | None) -> date:
-    try:
-        return parse_month(text) if text else this_month()
-    except ValueError as error:
-        raise ValidationError({"month": str(error)}) from None
-
-
-class _Day(forms.DateField):
-    default_error_messages = {"invalid": "Write a day as YYYY-MM-DD, such as 2026-12-01."}
-
-    def __init__(self, help_text: str) -> None:
-        super().__init__(required=False, help_text=help_text)
-
-    def validate(self, value: date | None) -> None:
-        if value and not 2000 <= value.year <= 2999:
-            raise ValidationError("Choose a day in the years 2000 to 2999.")
-
-
-class _Flag(forms.Field):
-    """None when it is not given."""
-
-    def __init__(self, help_text: str) -> None:
-        super().__init__(required=False, help_text=help_text)
-
-    def to_python(self, value: Any) -> bool | None:
-        meanings = {"": None, "true": True, "1": True, "false": False, "0": False}
-        if (word := (value or "").lower()) not in meanings:
-            raise ValidationError(f"“{value}” is neither true nor false.")
-        return meanings[word]
-
-
-def one_of(choices: Any, help_text: str = "") -> forms.ChoiceField:
-    listed = ", ".join(choices)
-    return forms.ChoiceField(
-        required=False,
-        choices=[(name, name) for name in choices],
-        help_text=f"One of {listed}. {help_text}".strip(),
-        error_messages={"invalid_choice": f"“%(value)s” is not one of {listed}."},
-    )
 
 
 def _name(help_text: str = "") -> forms.CharField:
@@ -76,8 +36,8 @@ _FromTo: Any = type(
     "_FromTo",
     (forms.Form,),
     {
-        "from": _Day("The first day. Default: the ledger's first."),
-        "to": _Day("The last day, which is included. Default: today."),
+        "from": Day("The first day. Default: the ledger's first."),
+        "to": Day("The last day, which is included. Default: today."),
     },
 )
 
@@ -99,7 +59,7 @@ class Listing:
 class Selection(_FromTo):
     month = forms.CharField(required=False, help_text="YYYY-MM, or `all`. Default: this month.")
     period = one_of(PRESETS)
-    day = _Day("One day.")
+    day = Day("One day.")
     team = forms.CharField(required=False)
     purpose = forms.CharField(required=False)
     owner, run, region, instance_type = _name(), _name(), _name(), _name()
@@ -107,9 +67,9 @@ class Selection(_FromTo):
     market = one_of([*Market.values, NONE])
     kind = one_of(Kind.values)
     instance = forms.IntegerField(required=False, min_value=0, max_value=2**62)
-    no_instance = _Flag("Only entries, and billed rows that match no machine.")
-    billed = _Flag("Only what is from a bill or, if false, only what is not.")
-    covered = _Flag("The estimates that a bill stands in for, and not the rows that count.")
+    no_instance = Flag("Only entries, and billed rows that match no machine.")
+    billed = Flag("Only what is from a bill or, if false, only what is not.")
+    covered = Flag("The estimates that a bill stands in for, and not the rows that count.")
     activity = one_of(ACTIVITIES)
     unpriced = forms.BooleanField(required=False)
     running = forms.BooleanField(required=False, help_text="Only rows that still accrue.")

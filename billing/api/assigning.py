@@ -8,7 +8,7 @@ from rest_framework.views import APIView
 from billing import assigning
 from billing.api.parameters import MONTH
 from billing.models import BillAssignment
-from billing.selection import month_or_this
+from billing.query_fields import month_or_this
 from core.access import Can
 from core.api.base import Money, Resource, Serializer, Strict, TeamName
 from core.api.parsers import PARSERS

@@ -13,7 +13,7 @@ from billing import budgets, spend
 from billing.api.parameters import MONTH
 from billing.models import Budget, BudgetAlert
 from billing.outlook import Outlook
-from billing.selection import month_or_this
+from billing.query_fields import month_or_this
 from core.access import Can
 from core.api.base import Creatable, Editable, Money, Resource, Serializer, optional_team
 from core.models import MailStatus

@@ -14,10 +14,11 @@ from rest_framework.views import APIView
 
 from billing.api.parameters import MONTH, parameters_of
 from billing.models import ClosedMonth, StatementLine
+from billing.query_fields import month_or_this
 from billing.reports import closing, explorer, focus, sheets, statements
 from billing.reports.explorer import Exploration, Figures, Question
 from billing.reports.period import Period
-from billing.selection import Selection, month_or_this
+from billing.selection import Selection
 from billing.spend import Total
 from core.access import Can
 from core.api.base import Creatable, Money, Serializer

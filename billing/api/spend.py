@@ -11,7 +11,8 @@ from rest_framework.views import APIView
 from billing import budgets, coverage, spend
 from billing.api.parameters import MONTH, parameters_of
 from billing.models import LedgerRow
-from billing.selection import ACTIVITIES, Selection, month_or_this
+from billing.query_fields import month_or_this
+from billing.selection import ACTIVITIES, Selection
 from core import heartbeats
 from core.access import Can
 from core.api.base import Money, Serializer, TeamName

@@ -12,7 +12,7 @@ from django.utils import timezone
 from billing import accounts, assigning, spend
 from billing.models import BillAssignment
 from billing.pages import months
-from billing.selection import month_or_this
+from billing.query_fields import month_or_this
 from core import access
 from core.access import Can
 from core.models import Team

@@ -13,7 +13,7 @@ from billing import budgets, spend
 from billing.models import Budget, BudgetAlert, Hold
 from billing.pages import budget_charts, months
 from billing.pages.spend import breakdowns
-from billing.selection import month_or_this
+from billing.query_fields import month_or_this
 from core.access import Can
 from core.models import Mail
 from core.pages.base import Form, Request, confirm_page, form_page, page_of, requires

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from billing import entries, spend
 from billing.models import OpeningBalance, UsageEntry, UsageImport
-from billing.selection import month_or_this
+from billing.query_fields import month_or_this
 from core.access import Can
 from core.money import format_usd
 from core.pages.base import Form, Request, confirm_page, form_page, page_of, requires

@@ -10,10 +10,11 @@ from django.utils import timezone
 
 from billing.models import ClosedMonth, StatementLine
 from billing.pages import months
+from billing.query_fields import month_or_this
 from billing.reports import closing, focus, lines, statements
 from billing.reports.dimensions import DIMENSIONS, NONE
 from billing.reports.statements import Chargeback, Statement
-from billing.selection import Selection, month_or_this
+from billing.selection import Selection
 from core.access import Can
 from core.models import Team
 from core.models.organisation import UNASSIGNED

@@ -12,14 +12,16 @@ from django.db.models import Q
 from django.http import HttpResponse
 
 from billing import coverage
+from billing.query_fields import one_of
 from billing.reports import sheets
 from billing.reports.dimensions import DIMENSIONS, Dimension, Group
 from billing.reports.period import INTERVALS, Period, around, like_with_like
 from billing.reports.sheets import Cell, Sheet, hours
-from billing.selection import Selection, one_of
+from billing.selection import Selection
 from billing.spend import Total
 from core.money import to_dollars
 from core.reuse import Reused
+from core.snapshots import snapshot
 
 _MOVERS_SHOWN = 5
 _HALF_A_CENT = 5_000
@@ -89,8 +91,17 @@ def explore(question: Question) -> Exploration:
     interval = question.chosen.get("interval", period.suitable_interval)
     pair = None if question.all_time else like_with_like(period, question.today)
     column, asked = dimension.column, Period(question.first, question.end)
-    spent = _read(question, column, asked, monthly=interval == "month")
-    before = _read(question, column, pair[1], undated=True) if pair else []
+    with snapshot():  # some figures are one reading less another
+        spent = _read(question, column, asked, monthly=interval == "month")
+        before = _read(question, column, pair[1], undated=True) if pair else []
+        later = []
+        if pair:
+            # The days that are not compared are the last few, so they are read and taken off.
+            rest = Period(pair[0].end, asked.end)
+            if interval == "month":
+                later = _read(question, column, rest, undated=True)
+            else:
+                later = [line for line in spent if line[0] in rest]
     unseen = bool(pair and coverage.gaps(pair[1].first))
     # Nothing on record from before we were watching is unknown, not zero.
     compared, previous = pair if pair and (before or not unseen) else (None, None)
@@ -109,12 +120,6 @@ def explore(question: Question) -> Exploration:
             figures.total += total
             figures.over_time[bars[day]] += total
     if compared:
-        # The days that are not compared are the last few, so they are read and taken off.
-        rest = Period(compared.end, asked.end)
-        if interval == "month":
-            later = _read(question, column, rest, undated=True)
-        else:
-            later = [line for line in spent if line[0] in rest]
         for _, value, total in later:
             for figures in figures_for(value):
                 figures.compared -= total.micros

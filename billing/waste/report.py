@@ -13,8 +13,8 @@ from django.core.exceptions import ValidationError
 from django.utils import timezone
 
 from billing.models import Kind
+from billing.query_fields import month_or_this, one_of
 from billing.reports.dimensions import NONE
-from billing.selection import month_or_this, one_of
 from billing.waste import analysis
 from billing.waste.efficiency import Efficiency
 from billing.waste.episodes import WasteKind

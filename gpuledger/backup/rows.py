@@ -5,12 +5,11 @@ stay as they are. The rest is text: JSON as it is stored, a time in UTC, and a U
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
 from django.core.management.color import no_style
-from django.db import connection, transaction
+from django.db import connection
 from django.db.models import AutoField, Field, Max, Model
 from django.db.models.functions import Length
 
@@ -48,22 +47,6 @@ def _kind(field: Any) -> str:
 
 def columns(model: type[Model]) -> list[str]:
     return [str(field.column) for field in _fields(model)]
-
-
-@contextmanager
-def snapshot() -> Iterator[None]:
-    """Every read inside sees one moment, and no writer has to wait."""
-    if connection.vendor == "postgresql":
-        with transaction.atomic(), connection.cursor() as cursor:
-            cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
-            yield
-    else:
-        with connection.cursor() as cursor:
-            cursor.execute("BEGIN DEFERRED")  # `atomic` would take the one write lock
-            try:
-                yield
-            finally:
-                connection.connection.rollback()
 
 
 def keep_unaltered(names: Iterable[str]) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from django.db import connection
 from django.utils import timezone
 
+from core.snapshots import snapshot
 from gpuledger.backup import archive, keys, rows, schema
 from gpuledger.backup.archive import BackupError, Manifest, Table
 from gpuledger_agent import __version__
@@ -18,7 +19,7 @@ def save(path: Path) -> Manifest:
     )
     if connection.vendor == "sqlite" and not Path(database).exists():
         raise nothing  # and connecting would make one
-    with archive.writing(path) as writer, rows.snapshot():
+    with archive.writing(path) as writer, snapshot():
         manifest = Manifest(__version__, timezone.now(), schema.applied(), keys.in_use(), {})
         if not manifest.migrations:
             raise nothing

@@ -16,6 +16,7 @@ from billing.reports.dimensions import DIMENSIONS
 from billing.reports.period import Period, like_with_like, preset
 from core.reuse import Reused
 from tests.support.reports import csv_rows, enter, post_bill, workbook
+from tests.support.threads import all_at_once
 
 
 def period(first, end):
@@ -235,3 +236,26 @@ def test_months_of_summaries_and_a_running_machine_sum_together(world, aws, aske
     explored = world.api.get(f"/api/v1/spend/explore/?{asked}").json()
 
     assert Decimal(explored["total"]["cost"]) == 5 + running > 5
+
+
+@pytest.mark.both_databases
+@pytest.mark.django_db(transaction=True)
+def test_a_bill_that_comes_into_force_between_two_readings_is_not_put_down_to_no_run(
+    clock, monkeypatch
+):
+    enter("2026-11-03", "5")
+    bills, totals = [(7_000_000, {"run": "sweep"})], explorer.Question.totals
+
+    def read_and_let_a_bill_in(*arguments, **how):
+        found = totals(*arguments, **how)
+        if bills:
+            all_at_once(lambda: post_bill("2026-11-02", bills.pop()), workers=1)
+        return found
+
+    def by_run():
+        groups = explorer.explore(explorer.Question({"by": "run"})).groups
+        return [figures.total.dollars for figures in groups]
+
+    monkeypatch.setattr(explorer.Question, "totals", read_and_let_a_bill_in)
+    assert by_run() == [5]
+    assert by_run() == [7, 5]
