@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from copy import copy
 from datetime import datetime
 from fractions import Fraction
@@ -15,7 +15,7 @@ from django.template.defaultfilters import pluralize
 from django.utils import timezone
 
 from core import access, attention, audit, live, locks, notifications, teams
-from core.models import Team
+from core.models import Team, User
 from fleet import cost_facts, placement
 from fleet.models import Allocation, Gpu, GpuState, Host, Interruption
 from fleet.models.gpus import WHOLE_PPM, WORKING_STATES
@@ -44,11 +44,8 @@ def allocate(
     now = timezone.now().replace(microsecond=0)
     gpus = Gpu.objects.in_fleet().with_state(now).exclude(host__instance=None)
     gpus = gpus.filter(Q(host=host) if host else Q(), Q(uuid__in=gpu_uuids) if gpu_uuids else Q())
-    if actor:  # runs and pools end their machines, so those are not for anyone else
-        gpus = gpus.exclude(host__instance__attempt__launch__run__gt="")
-        gpus = gpus.exclude(host__instance__attempt__launch__for_pool__gt=0)
-    if actor and not access.allows(actor, access.Can.ADMINISTER):
-        gpus = gpus.filter(Q(host__instance__team=team) | Q(host__instance__team=None))
+    if actor:
+        gpus = gpus.filter(host__in=hosts_within_reach(actor, [team] if team else []))
     gpus = gpus.annotate(obstacle=_obstacle(now, in_use_too=not (gpu_uuids or need.mig_profile)))
     if not (grants := placement.place(need, _cards(list(gpus.filter(obstacle=""))))):
         raise ValidationError(_why_not(need, gpus))
@@ -62,6 +59,15 @@ def allocate(
         audit.record(actor, "created", allocation, {"size": (None, allocation.size)})
     _changed({grant.gpu_id for grant in grants}, now)
     return made
+
+
+def hosts_within_reach(user: User, for_teams: Iterable[Team]) -> QuerySet[Host]:
+    # Runs and pools end their machines, so those are not for anyone else.
+    hosts = Host.objects.exclude(instance__attempt__launch__run__gt="")
+    hosts = hosts.exclude(instance__attempt__launch__for_pool__gt=0)
+    if access.allows(user, access.Can.ADMINISTER):
+        return hosts
+    return hosts.filter(Q(instance__team__in=for_teams) | Q(instance__team=None))
 
 
 def _obstacle(now: datetime, *, in_use_too: bool) -> Case:

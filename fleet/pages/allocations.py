@@ -1,7 +1,7 @@
 from typing import Any
 
 from django import forms
-from django.db.models import F, Q, QuerySet
+from django.db.models import F, QuerySet
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, render
 from django.urls import reverse
@@ -68,13 +68,9 @@ class AllocationForm(Form, forms.Form):
 
 def _hosts_on_offer(user: User) -> QuerySet[Host]:
     """Leaves out those that `allocations.allocate` would refuse, whatever was asked of them."""
-    hosts = (
-        Host.objects.filter(status=HostStatus.ATTACHED, instance__state="running", drained_at=None)
-        .exclude(instance__attempt__launch__run__gt="")
-        .exclude(instance__attempt__launch__for_pool__gt=0)
+    hosts = allocations.hosts_within_reach(user, user.teams.all()).filter(
+        status=HostStatus.ATTACHED, instance__state="running", drained_at=None
     )
-    if not access.allows(user, Can.ADMINISTER):
-        hosts = hosts.filter(Q(instance__team__in=user.teams.all()) | Q(instance__team=None))
     shown = ("name", "instance__gpu_count", "instance__gpu_model")
     return hosts.select_related("instance").only(*shown)
 
