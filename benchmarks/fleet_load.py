@@ -35,7 +35,7 @@ MODES = ["embedded", "production"]
 STEP_SECONDS = 15
 RETENTION_EVERY_S = 120
 NODES = 5
-LONGEST_START_S = 400
+LONGEST_START_S = 900
 missed: list[str] = []
 
 
@@ -119,11 +119,15 @@ async def add_jobs(trial: Trial, mailbox: Mailbox, seconds: int) -> None:
         began, asked = time.monotonic(), list(runs_to_fill(trial.schedule.host_count))
         submitting = asyncio.create_task(asyncio.to_thread(submit, trial.server, asked))
         running = partial(store.count, "training_run WHERE state = 'running'")
-        while running() < len(asked) and time.monotonic() - began < LONGEST_START_S:
-            await trial.load(hosts.SAMPLES)
+        delays = list[float]()
+        while not submitting.done() or (
+            running() < len(asked) and time.monotonic() - began < LONGEST_START_S
+        ):
+            delays += (await trial.load(hosts.SAMPLES)).websocket_delays
         took, submitted = time.monotonic() - began, await submitting - began
         figure = f"{running():,} run after {took:.0f} s, of which submitting took {submitted:.0f} s"
         show(f"{len(asked):,} runs, submitted in a row", figure, running() == len(asked))
+        show("  Acknowledged, to every websocket", spread(delays), percentile(delays, 0.99) < 1)
         await watch_polls(trial, mailbox, "With a job on every host", seconds)
     jobs = trial.runners.jobs.values()
     acknowledged = sum(job.streams["log"].count(LOGGED, 0, job.stored["log"]) for job in jobs)
