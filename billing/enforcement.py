@@ -13,18 +13,20 @@ from billing.models import Budget, Hold, HoldStatus
 from core import live, locks
 from core.models.organisation import name_key
 from core.money import format_usd, to_dollars, to_micros
-from core.periods import HOUR, month_of
+from core.periods import HOUR, midnight, month_of, next_month, to_seconds
 from fleet.admission import HELD, Ask, RequestKind, Room, Verdict
 
 # Prices move while finance thinks. Beyond this, it is no longer the request that was approved.
 _APPROVAL_STRETCHES_TO = Decimal("1.25")
 
 
-def expected_cost(ask: Ask, seconds_left_in_month: int) -> int | None:
+def expected_cost(ask: Ask, start: datetime) -> int | None:
+    """Up to the end of the month in which it starts."""
     if ask.hourly_micros is None:
         return None
-    seconds = seconds_left_in_month if ask.seconds is None else ask.seconds
-    cost = ask.hourly_micros * max(0, min(seconds, seconds_left_in_month)) // HOUR
+    left = to_seconds(midnight(next_month(month_of(start)))) - to_seconds(start)
+    seconds = left if ask.seconds is None else max(0, min(ask.seconds, left))
+    cost = ask.hourly_micros * seconds // HOUR
     return cost if ask.most_micros is None else min(cost, ask.most_micros)
 
 
@@ -40,7 +42,11 @@ def charge(ask: Ask, cost: int | None, scope: Mapping[str, Any]) -> tuple[int | 
 
 class BudgetGate:
     def preview(self, ask: Ask) -> Verdict | None:
-        if not (rooms := _rooms(ask, _covering(ask), timezone.now())):
+        if not (covering := _covering(ask)):
+            return None
+        now = timezone.now()
+        since = _counted_since(_open(ask.kind, ask.subject_id).first(), now)
+        if not (rooms := _rooms(ask, covering, now, since)):
             return None
         held = rooms[0].holds
         words = f"It would be held. {_why(ask, rooms)}" if held else _fits(ask, rooms[0])
@@ -61,10 +67,12 @@ class BudgetGate:
                 )
             holds.close(hold)
             hold = None
-        rooms = _rooms(ask, covering := _covering(ask), timezone.now())
+        now = timezone.now()
+        since = _counted_since(hold, now)
+        rooms = _rooms(ask, covering := _covering(ask), now, since)
         if not rooms or not rooms[0].holds:
             return holds.release(hold, "Its budgets have room for it now.") if hold else Verdict()
-        why = _why(ask, rooms)
+        why = _why(ask, rooms) + _on_waiting(ask, since, now)
         if hold:
             _record(hold, ask, rooms[0], why)
         else:
@@ -95,17 +103,25 @@ def _covering(ask: Ask) -> list[Budget]:
     ]
 
 
-def _rooms(ask: Ask, covering: Sequence[Budget], now: datetime) -> list[Room]:
-    rooms = [_room(ask, standing) for standing in budgets.standings(month_of(now), now, covering)]
+def _counted_since(hold: Hold | None, now: datetime) -> datetime:
+    """Or whatever waits would fit in the month's last minutes, and then spend the next month's."""
+    return min(now, max(hold.held_at, midnight(month_of(now)))) if hold else now
+
+
+def _rooms(ask: Ask, covering: Sequence[Budget], now: datetime, since: datetime) -> list[Room]:
+    """The request is priced as if it had gone ahead at `since`."""
+    standings = budgets.standings(month_of(now), now, covering)
+    rooms = [_room(ask, standing, since) for standing in standings]
     return sorted(rooms, key=lambda r: (not r.holds, r.expected_cost == 0, r.left or r.free, r.id))
 
 
-def _room(ask: Ask, standing: Standing) -> Room:
-    budget, outlook = standing.budget, standing.outlook
-    whole = expected_cost(ask, outlook.end - outlook.second)
-    cost, counted = charge(ask, whole, budgets.scope_of(budget))
+def _room(ask: Ask, standing: Standing, since: datetime) -> Room:
+    budget, scope = standing.budget, budgets.scope_of(standing.budget)
+    cost, own = charge(ask, expected_cost(ask, since), scope)
+    _, counted = charge(ask, expected_cost(ask, standing.now), scope)
     committed = to_dollars(max(0, to_micros(standing.committed) - counted))
-    dollars = None if cost is None else to_dollars(cost)
+    # The hours that its own hosts have had meanwhile are in what is spent.
+    dollars = None if cost is None else to_dollars(cost - (own - counted))
     return Room(budget.pk, budget.name, standing.amount, standing.spent, committed, dollars)
 
 
@@ -158,3 +174,9 @@ def _why(ask: Ask, rooms: Sequence[Room]) -> str:
         + (f"There is no room in {others} either. " if others else "")
         + "It waits until there is room, or finance approves an exception."
     )
+
+
+def _on_waiting(ask: Ask, since: datetime, now: datetime) -> str:
+    if expected_cost(ask, since) == expected_cost(ask, now):
+        return ""
+    return f" Waiting makes it no cheaper: it is counted from {since.day} {since:%b, %H:%M} UTC."

@@ -88,6 +88,47 @@ def test_a_launch_that_does_not_fit_waits_and_goes_ahead_when_the_month_turns(ru
     runs.boot(Launch.objects.get(pk=second["id"]).instances[0].provider_id)
 
 
+def test_what_is_held_does_not_slip_through_as_the_month_runs_out(runs, aws):
+    world = runs.world
+    aws.stop(aws.launch())
+    world.sync()
+    enforce(world, 20, team="vision"), enforce(world, 500, "Everyone")
+    world.post("usage", gpu_type="A100", hours=1, cost_per_hour=100, purpose="rented")
+    world.launch(team="vision"), world.launch(team="vision", max_hours=48), runs.submit(**G5)
+    world.post(f"instances/{Instance.objects.get().pk}/start")
+    ask_again(runs)
+    at_first = [round(hold.expected_cost) for hold in Hold.objects.undecided()]
+    assert len(at_first) == 4
+
+    world.go_to(2026, 11, 30, 23, 50)
+    ask_again(runs)
+
+    assert (Hold.objects.undecided().count(), len(aws.instances)) == (4, 1)
+    for hold, cost in zip(Hold.objects.undecided(), at_first, strict=True):
+        assert hold.expected_cost == pytest.approx(D(cost), rel=D("0.03"))
+        assert "it is counted from 10 Nov, 10:00 UTC" in hold.message
+
+    world.go_to(2026, 12, 1)
+    ask_again(runs)
+
+    assert (Hold.objects.undecided().count(), len(aws.instances)) == (4, 1)
+    assert round(Hold.objects.get(kind="start").expected_cost) == 744
+
+
+def test_a_held_run_on_its_teams_own_host_is_not_charged_for_hours_that_the_host_has_spent(runs):
+    world = runs.world
+    runs.host(rate="2", team="vision")
+    budget = enforce(world, 900, team="vision")
+    run = runs.start()
+    assert runs.state(run) == "queued"
+
+    world.go_to(2026, 11, 30, 23)
+    world.api.patch(f"/api/v1/budgets/{budget}/", {"amount": 990})
+    ask_again(runs)
+
+    assert Hold.objects.get().status == "released"
+
+
 def test_a_time_limit_makes_a_launch_fit_and_is_kept(runs, aws):
     world = runs.world
     budget = enforce(world, 10)

@@ -266,6 +266,22 @@ def test_it_launches_what_its_budget_has_room_for_and_the_rest_once_finance_appr
     assert (len(pools.alive), pool.obstacle, pool.held_since) == (3, "", None)
 
 
+def test_a_held_pool_grows_by_the_room_that_finance_makes_and_not_as_the_month_runs_out(
+    pools, runs
+):
+    budget = enforce(runs, "300")
+    pools.make(fixed_size=3)
+    pools.work()
+    skip(runs, minutes=247 * 60)  # a machine's $505 until the month's end has halved
+    pools.work(20)
+    assert pools.alive == []
+
+    runs.world.api.patch(f"/api/v1/budgets/{budget['id']}/", {"amount": "600"})
+    pools.work(30)
+
+    assert len(pools.alive) == 2
+
+
 def test_once_declined_it_does_not_ask_again_but_grows_when_there_is_room(pools, runs):
     budget = enforce(runs, "10")
     pools.make()
