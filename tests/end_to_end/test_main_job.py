@@ -57,7 +57,7 @@ def test_a_fleet_is_watched_live_and_its_budget_mails_once_at_80_percent(
             eventually(lambda: dollars(spent) > before + 1)
 
             # 80% is a few seconds away. 100% is further off than any wait in this test.
-            server.api.post("usage/", gpu_type="H100", hours=8, cost_per_hour=1000, purpose="eval")
+            server.spend(8000)
             so_far = Decimal(server.api.get("spend/summary/")["total_cost"])
             amount = math.ceil((so_far + 8) / Decimal("0.8"))
             set_budget(visitor, amount)

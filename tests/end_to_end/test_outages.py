@@ -19,7 +19,7 @@ MODES = ["embedded", "production"]
 
 def cross_a_budget(server):
     server.api.post("budgets/", name="Company", amount="1000", emails=["ada@example.com"])
-    server.api.post("usage/", gpu_type="H100", hours=1, cost_per_hour=850, purpose="eval")
+    server.spend(850)
 
 
 def wait_until_mailed(server):

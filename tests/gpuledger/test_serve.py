@@ -126,7 +126,7 @@ def test_a_mail_on_its_way_is_finished_before_the_server_ends(server):
         server.env["EMAIL_URL"] = mailbox.url
         api = server.start().api
         api.post("budgets/", name="Company", amount="100", emails=["ada@example.com"])
-        api.post("usage/", gpu_type="H100", hours=1, cost_per_hour=90, purpose="eval")
+        server.spend(90)
         eventually(lambda: mailbox.messages)
         threading.Timer(1, mailbox.released.set).start()
         server.web.stop()

@@ -250,6 +250,11 @@ class Server:
 
         eventually(ticked)
 
+    def spend(self, dollars):
+        """All of it in this month. Usage counts back from now, which may be in the one before."""
+        month = time.strftime("%Y-%m", time.gmtime())
+        self.api.post("opening-balances/", month=month, amount=dollars)
+
     def enrollment_token(self, **terms):
         return self.api.post("enrollment-tokens/", **terms)["token"]
 
