@@ -1,6 +1,6 @@
 """Every change to money, machines or people goes through here."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
@@ -21,13 +21,21 @@ _END_OF_TIME = datetime(3000, 1, 1, tzinfo=UTC)
 
 
 def record(actor: Actor, action: str, target: models.Model, changes: Changes | None = None) -> None:
-    AuditEntry.objects.create(
+    _entry(actor, action, target, changes or {}).save()
+
+
+def record_each(actor: Actor, action: str, changed: Iterable[tuple[models.Model, Changes]]) -> None:
+    AuditEntry.objects.bulk_create(_entry(actor, action, *one) for one in changed)
+
+
+def _entry(actor: Actor, action: str, target: models.Model, changes: Changes) -> AuditEntry:
+    return AuditEntry(
         actor=actor.username if actor else "system",
         action=action,
         target_type=str(target._meta.verbose_name),
         target_id=str(target.pk),
         target=str(target)[:300],
-        changes=_differences(changes or {}),
+        changes=_differences(changes),
     )
 
 

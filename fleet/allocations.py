@@ -55,8 +55,7 @@ def allocate(
         Allocation(run=run, started_at=now, **payer, **vars(grant)) for grant in grants
     )
     prefetch_related_objects(made, "gpu__host")  # the audit log names them
-    for allocation in made:
-        audit.record(actor, "created", allocation, {"size": (None, allocation.size)})
+    audit.record_each(actor, "created", ((one, {"size": (None, one.size)}) for one in made))
     _changed({grant.gpu_id for grant in grants}, now)
     return made
 
@@ -206,9 +205,11 @@ def _open_by_gpu(gpu_ids: Collection[int]) -> dict[int, list[Allocation]]:
 def _changed(gpu_ids: Collection[int], at: datetime) -> None:
     of_these = Host.objects.filter(pk__in=Gpu.objects.filter(pk__in=gpu_ids).values("host"))
     hosts = lock_hosts(of_these)
-    held = _open_by_gpu(gpu_ids)
+    held, alike = _open_by_gpu(gpu_ids), defaultdict(list)
     for gpu_id in gpu_ids:
-        promised = math.ceil(sum(allocation.share for allocation in held[gpu_id]) * WHOLE_PPM)
-        Gpu.objects.filter(pk=gpu_id).update(promised_ppm=promised)
+        share = sum(allocation.share for allocation in held[gpu_id])
+        alike[math.ceil(share * WHOLE_PPM)].append(gpu_id)
+    for promised, ids in alike.items():
+        Gpu.objects.filter(pk__in=ids).update(promised_ppm=promised)
     cost_facts.changed({host.instance_id for host in hosts if host.instance_id}, at)
     live.publish("gpus")

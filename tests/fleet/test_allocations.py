@@ -1,8 +1,11 @@
 from decimal import Decimal as D
 
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 
 from core import mail
+from core.models import AuditEntry
 from tests.support.threads import all_at_once
 
 SIZE = {"memory_total_mib": 80_000}
@@ -32,6 +35,19 @@ def test_whole_gpus_come_from_one_host_and_the_tightest(world):
     small = host(world, 4, "small")
 
     assert {row["host"] for row in allocate(world, count=3)} == {small.host_id}
+
+
+def test_each_gpu_is_audited_and_seven_take_no_more_queries_than_one(world):
+    host(world, 9)
+    allocate(world)
+    counts = []
+    for count in (1, 7):
+        with CaptureQueriesContext(connection) as made:
+            allocate(world, count=count)
+        counts.append(len(made))
+
+    assert counts[0] == counts[1]
+    assert AuditEntry.objects.filter(target_type="allocation", action="created").count() == 9
 
 
 def test_a_refusal_counts_what_stands_in_the_way(world):
