@@ -16,7 +16,6 @@ import msgspec
 from django.conf import settings
 
 from fleet.telemetry import protocol
-from tests.support.patience import PATIENCE
 from training import protocol as runs
 
 AGENT_SOURCE = Path(__file__).parents[2] / "agent"
@@ -47,8 +46,9 @@ sys.exit(cli.main())
 """
 
 
-def eventually(check):
-    deadline = time.monotonic() + PATIENCE
+def eventually(check, seconds=30):
+    """Shorter than the schedules and sleeps that these tests prove the agent does not wait out."""
+    deadline = time.monotonic() + seconds
     while not (found := check()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
@@ -90,7 +90,7 @@ class Agent:
         return self._log_path.read_text()
 
     def status(self):
-        return self.process.wait(PATIENCE)
+        return self.process.wait(30)
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)

@@ -15,7 +15,6 @@ import msgspec
 
 from gpuledger_agent.keeper import processes
 from tests.agent.harness import JOBS, eventually
-from tests.support.patience import PATIENCE
 from training import protocol
 
 # What every script may use. `wait(name)` returns once the test has called `job.release(name)`.
@@ -23,7 +22,7 @@ PRELUDE = """
 import json, os, pathlib, signal, subprocess, sys, time
 control = pathlib.Path(os.environ["GPULEDGER_JOB_DIR"])
 def until(check):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + 90
     while not check():
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -39,7 +38,7 @@ def event(kind, **fields):
         file.write(json.dumps({"kind": kind, "time": int(time.time() * 1000), **fields}) + "\\n")
 def ready(*pids):
     print("ready", os.getpid(), *pids)
-""".replace("PATIENCE", str(PATIENCE))
+"""
 OBEDIENT = "listen(); ready(); asked('stop 1'); event('checkpoint', step=7); sys.exit(75)"
 
 
@@ -108,8 +107,8 @@ class Job:
     def release(self, name="go"):
         (self.folder / name).touch()
 
-    def ending(self):
-        ended = eventually(lambda: self.exit)
+    def ending(self, seconds=30):
+        ended = eventually(lambda: self.exit, seconds)
         return ended.outcome, ended.code
 
     def take(self, status):

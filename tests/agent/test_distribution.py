@@ -13,7 +13,6 @@ from gpuledger_agent import distribution
 from gpuledger_agent.errors import EXIT_FINAL
 from tests.agent.harness import TOKEN, environment, oldest_python
 from tests.support.needs import need
-from tests.support.patience import PATIENCE
 
 DOWNLOAD = "/agent/gpuledger-agent.pyz"
 PROGRAM = "usr/local/bin/gpuledger-agent"
@@ -87,7 +86,7 @@ class Host:
             cwd=self.root,
             capture_output=True,
             text=True,
-            timeout=PATIENCE,
+            timeout=60,
         )
 
 

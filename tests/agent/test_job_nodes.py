@@ -30,7 +30,7 @@ def test_two_agents_run_the_two_nodes_of_a_run_through_torchrun(scheduler, runne
         **shared,
     )
 
-    assert first.ending() == second.ending() == ("succeeded", 0), first.log + second.log
+    assert first.ending(120) == second.ending(120) == ("succeeded", 0), first.log + second.log
     assert "rank 0 sum 3 ['--n', 'a b']" in first.output
     assert "rank 1 sum 3 []" in second.output
 

@@ -15,7 +15,6 @@ import pytest
 
 from gpuledger_agent import distribution
 from tests.agent.scheduler import packed
-from tests.support.patience import PATIENCE
 
 NOBODY = 65534
 SYSTEM_PYTHON = "/usr/bin/python3"
@@ -58,7 +57,7 @@ def service(root):
         listener.shutdown(socket.SHUT_RDWR)
     for keeper in keepers:
         keeper.terminate()
-        keeper.wait(PATIENCE)
+        keeper.wait(30)
 
 
 def test_a_job_that_the_service_runs_outlives_the_agent(scheduler, runner, service, root):

@@ -7,7 +7,6 @@ import pytest
 
 from tests.agent.harness import JOBS, eventually
 from tests.agent.scheduler import OBEDIENT, is_alive, python
-from tests.support.patience import PATIENCE
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -45,11 +44,11 @@ def test_only_valid_orders_can_end_a_job_and_a_stuck_poll_delays_no_report(
             return replies.pop()
         if path == JOBS:
             stuck.set()
-            free.wait(PATIENCE)
+            free.wait(30)
         return None
 
     server.intercept = misbehave
-    assert stuck.wait(PATIENCE)
+    assert stuck.wait(30)
     server.next_report()
     free.set()
     job.release()

@@ -50,7 +50,7 @@ def test_each_of_many_reports_at_once_gets_its_own_answer_and_only_sound_ones_ar
             answers = list(threads.map(lambda case: send(*case[1:3], **case[3]), cases))
 
         assert [status for status, _ in answers] == [case[0] for case in cases]
-        assert abs(json.loads(answers[0][1])["server_time"] / 1000 - time.time()) < PATIENCE
+        assert abs(json.loads(answers[0][1])["server_time"] / 1000 - time.time()) < 90
         assert "The report cannot be read" in answers[3][1].decode()
         eventually(lambda: server.api.get("status/")["reports"]["waiting"] == 0)
         kept = {gpu["uuid"]: gpu["host_name"] for gpu in server.api.list("gpus/")}
