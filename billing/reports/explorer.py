@@ -91,20 +91,18 @@ def explore(question: Question) -> Exploration:
     interval = question.chosen.get("interval", period.suitable_interval)
     pair = None if question.all_time else like_with_like(period, question.today)
     column, asked = dimension.column, Period(question.first, question.end)
+    unseen = bool(pair and coverage.gaps(pair[1].first))
     with snapshot():  # some figures are one reading less another
         spent = _read(question, column, asked, monthly=interval == "month")
         before = _read(question, column, pair[1], undated=True) if pair else []
-        later = []
-        if pair:
-            # The days that are not compared are the last few, so they are read and taken off.
-            rest = Period(pair[0].end, asked.end)
-            if interval == "month":
-                later = _read(question, column, rest, undated=True)
-            else:
-                later = [line for line in spent if line[0] in rest]
-    unseen = bool(pair and coverage.gaps(pair[1].first))
-    # Nothing on record from before we were watching is unknown, not zero.
-    compared, previous = pair if pair and (before or not unseen) else (None, None)
+        # Nothing on record from before we were watching is unknown, not zero.
+        compared, previous = pair if pair and (before or not unseen) else (None, None)
+        # The days that are not compared are the last few, so they are read and taken off.
+        rest = Period(compared.end, asked.end) if compared else None
+        if rest and interval == "month":
+            later = _read(question, column, rest, undated=True)
+        else:
+            later = [line for line in spent if rest and line[0] in rest]
     group_of, whole = cache(dimension.grouper()), Figures(Group("", "Total"))
     groups: dict[Group, Figures] = {}
 
